@@ -1,0 +1,197 @@
+"""The contract between stoker and a kind of machine. `tests/backends/contract` holds it.
+
+Any call may be cancelled, or its process killed, at any point; it may then be repeated by another
+process, even while the first still runs. Every call that crosses a network has a time limit.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+from msgspec import Struct
+
+from stoker.backends.inventory import Inventory
+from stoker.backends.observation import Observation
+from stoker.errors import StokerError
+from stoker.spec.resources import ResourceSpec
+
+
+class BackendError(StokerError):
+    """The call failed, and may work if repeated. Nothing is known of its effect."""
+
+
+class HostUnreachableError(BackendError):
+    """One host does not answer, so other work should avoid it."""
+
+    def __init__(self, host: str, message: str) -> None:
+        super().__init__(message)
+        self.host = host
+
+
+class RejectedError(BackendError):
+    """The request itself is refused, before any user code. Repeating it would not help."""
+
+
+class Share(Struct, frozen=True, omit_defaults=True):
+    """What one rank gets on a host that stoker shares out."""
+
+    host: str
+    cpus: float
+    memory_gb: float = 0
+    gpus: tuple[int, ...] = ()
+    gpu_fraction: float = 1  # of each of `gpus`
+
+
+class Machines(Struct, frozen=True, omit_defaults=True):
+    """One machine per rank. Stored before any side effect, and given back on every call."""
+
+    key: str  # `stoker-<installation>-<random>`: lower case, digits and `-`; 40 characters at most
+    label: str = ""  # `<task name>-<job id>`, for people to read; not unique
+    count: int = 1
+    resources: ResourceSpec = ResourceSpec()  # the alternative that was chosen
+    shares: tuple[Share, ...] = ()  # by rank; empty where the provider does the placing
+    gpu_name: str | None = None  # where it does: the matching `Gpu.name` of the inventory
+    config: dict[str, Any] = {}  # the task's; stored encrypted, so given to `acquire` alone
+    volumes: dict[str, Any] = {}  # likewise
+    stop_grace: float = 10  # seconds between TERM and KILL
+    handle: str | None = None  # what `acquire` returned, once that has been stored
+
+
+class Folders(Struct, frozen=True):
+    """Where an attempt's output is kept on the service's host. None of it need exist yet."""
+
+    logs: tuple[Path, ...]  # by rank
+    checkpoint: Path  # the same for every attempt of the task
+    work: Path  # this attempt's alone
+
+    @property
+    def results(self) -> Path:
+        """The head's workdir, or the files that the job made or changed in it."""
+        return self.work / "sky_workdir"
+
+
+class Attempt(Struct, frozen=True):
+    key: str  # of the same form as the machines' key, and may equal it
+    machines: Machines
+    folders: Folders
+    checkpoint_name: str  # a folder name, the same for every attempt and unique among stores
+
+
+class Tree(Protocol):
+    """A stored folder, or a single file. Both methods block, so call them in a thread."""
+
+    @property
+    def is_file(self) -> bool: ...
+
+    def extract(self, target: Path) -> None:
+        """Write it as `target`, merging into a folder that is there."""
+
+    def tar(self, name: str) -> Iterator[bytes]:
+        """Stream a tar archive that holds it as `name`; `.` gives a folder's bare content."""
+
+
+class Workload(Struct, frozen=True):
+    """What to run. The backend adds the node variables, GPUs and `STOKER_CHECKPOINT_DIR`."""
+
+    run: str
+    setup: str | None = None
+    env: dict[str, str] = {}  # holds secrets
+    workdir: Tree | None = None
+    mounts: dict[str, Tree] = {}  # by destination: `~/x`, `/x`, or relative to the home
+    # The last two only with Feature.CALLERS_MACHINE.
+    caller_env: dict[str, str] | None = None  # lies under `env`; holds secrets
+    caller_folder: str | None = None  # set for an inline command, which runs right there
+
+
+class Finding(Struct, frozen=True):
+    """One line of `stoker check`."""
+
+    ok: bool
+    text: str  # if not ok, the cause and the fix
+
+
+class Backend(ABC):
+    """One configured infra. Constructing it does no I/O."""
+
+    Settings: ClassVar[type[Struct]]  # the keys of its entry in `config.yaml`
+    # True: workloads write straight into `Attempt.folders`, so nothing is copied in or out.
+    writes_in_place: ClassVar[bool] = False
+
+    def __init__(self, name: str, settings: Any, installation: str, folder: Path) -> None:
+        """`installation` is part of every key. `folder` is for the backend's own files."""
+        self.name = name
+        self.installation = installation
+        self.folder = folder
+
+    @abstractmethod
+    async def check(self) -> list[Finding]:
+        """Test whether the infra is usable. Never raises for a fault of the infra."""
+
+    @abstractmethod
+    async def inventory(self) -> Inventory: ...
+
+    @abstractmethod
+    async def acquire(self, machines: Machines) -> str | None:
+        """Create or adopt them, and return once the provider has accepted the request.
+
+        The result is stored before `start` is called. Until then stoker may abandon the machines
+        at any error, so only a backend whose `acquire` cannot fail may return None.
+        """
+
+    @abstractmethod
+    async def release(self, machines: Machines) -> None:
+        """Return only when all that bears the key is confirmed gone; `handle` may be None."""
+
+    @abstractmethod
+    async def start(self, attempt: Attempt, workload: Workload) -> None:
+        """Start every rank, at most once however often this is called, and never after `stop`.
+
+        Unless it writes in place, it first restores `folders.checkpoint`.
+        """
+
+    @abstractmethod
+    async def stop(self, attempt: Attempt) -> None:
+        """TERM, `stop_grace`, then KILL. Returns once no descendant is left and logs are whole."""
+
+    @abstractmethod
+    def observe(self, attempt: Attempt) -> AsyncGenerator[Observation, None]:
+        """Yield how the attempt stands now, and again at each change, until closed.
+
+        Trouble in looking is yielded as Unknown, never raised. While any rank has yet to be
+        started and none has failed, the attempt is Absent, so that `start` is repeated.
+        """
+
+    @abstractmethod
+    def logs(
+        self, attempt: Attempt, rank: int, offset: int, *, follow: bool
+    ) -> AsyncGenerator[bytes, None]:
+        """The rank's output from a byte offset: to its present end, or on until closed.
+
+        Yields nothing if the machine is known to be gone.
+        """
+
+    @abstractmethod
+    def exec(
+        self,
+        attempt: Attempt,
+        rank: int,
+        command: Sequence[str],
+        stdin: AsyncIterable[bytes] | None = None,
+    ) -> AsyncGenerator[bytes | int, None]:
+        """Run a command in the attempt's workdir and home. Yields its output, then its code."""
+
+    @abstractmethod
+    async def save_checkpoint(self, attempt: Attempt) -> None:
+        """Bring `folders.checkpoint` up to date with the head's, whole or not at all."""
+
+    @abstractmethod
+    async def save_results(self, attempt: Attempt, max_bytes: int) -> str | None:
+        """Fill `folders.results` after `stop`. Returns what was left out and why, if anything."""
+
+    @abstractmethod
+    async def list_owned(self) -> set[str]:
+        """The machine keys of this installation for which something still exists."""
+
+    async def close(self) -> None:  # noqa: B027 (optional)
+        """Drop connections and watches. Workloads run on."""

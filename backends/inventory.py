@@ -1,0 +1,49 @@
+"""What an infra offers. Stored, so that placing and refusing need no call to it."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class Feature(StrEnum):
+    """A part of a task that only some infras can honour."""
+
+    CALLERS_MACHINE = "callers_machine"  # the submitter's folder and environment exist there
+    DOCKER_IMAGE = "docker_image"
+    ABSOLUTE_MOUNTS = "absolute_mounts"
+    VOLUMES = "volumes"
+    LABELS = "labels"
+    SPOT = "spot"
+    DISK_SIZE = "disk_size"
+    EPHEMERAL_STORAGE = "ephemeral_storage"
+
+
+class Gpu(Struct, frozen=True, omit_defaults=True):
+    index: int
+    name: str  # as the machine reports it: `NVIDIA A100-SXM4-80GB`, `a100`; "" if it doesn't
+    memory_gb: float | None = None
+    busy: bool = False  # some process is using it, whether or not one of ours
+
+
+class Host(Struct, frozen=True, omit_defaults=True):
+    """A machine, or where a provider does the placing, one shape of machine that it has."""
+
+    name: str
+    cpus: float = 0  # 0 with `problem`: it has never answered, so its size is unknown
+    memory_gb: float = 0
+    gpus: tuple[Gpu, ...] = ()
+    zone: str | None = None  # a Slurm partition
+    count: int = 1  # machines of this shape
+    problem: str | None = None  # why it can take no work now
+
+
+class Inventory(Struct, frozen=True, omit_defaults=True):
+    hosts: tuple[Host, ...] = ()
+    features: frozenset[Feature] = frozenset()
+    config_keys: frozenset[str] = frozenset()  # of a task's `config`: `slurm.sbatch_options`
+    # None: stoker shares out the hosts itself. A number: the provider places the work, and
+    # stoker leaves at most this many attempts waiting in its queue.
+    max_pending: int | None = None
+    elastic: bool = False  # the provider may have machines that `hosts` does not show
+    ranks_share_a_host: bool = False
+    refresh_seconds: float = 300  # how soon this goes stale while jobs are waiting

@@ -1,0 +1,1 @@
+"""The user's operations, and the SDK over them."""

@@ -1,0 +1,91 @@
+"""The user's operations. The CLI and the SDK use nothing else."""
+
+from collections.abc import AsyncGenerator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from stoker.client.records import (
+    Cancellation,
+    HostRecord,
+    InfraCheck,
+    JobDetail,
+    LogNote,
+    LogText,
+    Outcome,
+    QueuePage,
+    ServiceStatus,
+)
+from stoker.scheduler.request import Launched, LaunchRequest, Plan, Progress
+from stoker.spec.query import Query
+
+
+class Client(Protocol):
+    """Every fault is a StokerError; an unknown id, name or task is a JobNotFoundError."""
+
+    async def plan(self, request: LaunchRequest) -> Plan:
+        """Make every check that `launch` makes, and create no job."""
+
+    async def launch(self, request: LaunchRequest, progress: Progress | None = None) -> Launched:
+        """Store the jobs, and start the service if it is not running."""
+
+    async def reserve(self, name: str, count: int = 1) -> list[int]:
+        """Make INACTIVE jobs, for `python -m stoker.scheduler --job-id` to fill."""
+
+    async def find(self, name: str | None = None, *, unique: bool = False) -> int:
+        """The caller's newest job, or the newest of that name, unfinished ones first.
+
+        With `unique`, only an unfinished one, and AmbiguousJobError if there are several.
+        """
+
+    async def queue(self, query: Query) -> QueuePage: ...
+
+    async def show(self, job_id: int) -> JobDetail: ...
+
+    async def cancel(self, job_ids: Sequence[int]) -> Cancellation:
+        """Does not wait. If any id is unknown, nothing is cancelled."""
+
+    async def cancel_all(self, *, all_users: bool = False) -> Cancellation: ...
+
+    async def wait(
+        self,
+        job_ids: Sequence[int] | None,
+        *,
+        timeout: float | None = None,
+        task: int | str | None = None,
+    ) -> list[Outcome]:
+        """Until they end or the time is up. None: all of the caller's unfinished jobs."""
+
+    def logs(
+        self,
+        job_id: int,
+        *,
+        follow: bool = False,
+        tail: int | None = None,
+        task: int | str | None = None,
+        attempt: int | None = None,
+        controller: bool = False,
+    ) -> AsyncGenerator[LogText | LogNote | Outcome, None]:
+        """Every attempt's output in order, or its last `tail` lines. One Outcome comes last."""
+
+    async def download_logs(self, job_id: int, into: Path, *, controller: bool = False) -> Path:
+        """Copy the log files to a new folder under `into`, and return that."""
+
+    async def download(self, job_id: int, into: Path) -> list[Path]:
+        """Copy its results and checkpoint to `into`, overwriting nothing. Returns the files."""
+
+    def exec(
+        self, job_id: int, command: Sequence[str], *, rank: int = 0
+    ) -> AsyncGenerator[bytes | int, None]:
+        """Run a command beside the job's attempt. Yields its output, then its exit code."""
+
+    async def check(self) -> list[InfraCheck]: ...
+
+    async def hosts(self) -> list[HostRecord]: ...
+
+    async def drain(self, host: str, *, drained: bool = True) -> None:
+        """Place no new work on a host, named `NAME` or `INFRA/NAME`; or do so again."""
+
+    async def status(self) -> ServiceStatus: ...
+
+    async def stop(self) -> bool:
+        """Stop the service and leave workloads running. False if it was not running."""

@@ -1,0 +1,175 @@
+"""What the client's operations take and return. Times are epoch seconds."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from stoker.spec.status import AttemptStatus, ExitCode, ScheduleState, Status
+
+
+class TaskRecord(Struct, frozen=True, kw_only=True):
+    """One row of the queue, under SkyPilot's field names."""
+
+    job_id: int
+    task_id: int
+    workspace: str
+    job_name: str
+    task_name: str
+    resources: str  # as requested: `1x[CPU:1+]`
+    submitted_at: float
+    start_at: float | None
+    end_at: float | None
+    last_recovered_at: float | None
+    job_duration: float
+    recovery_count: int
+    status: Status
+    schedule_state: ScheduleState
+    details: str | None  # why it waits, or what is wrong, as of now
+    failure_reason: str | None
+    exit_code: int | None
+    priority: int
+    pool: str | None
+    user_name: str
+    user_hash: str
+    run_timestamp: str
+    user_yaml: str | None  # secrets masked
+    entrypoint: str | None
+    metadata: dict[str, Any]  # `git_commit`
+    infra: str | None  # this and the rest: of the latest attempt
+    cloud: str | None
+    region: str | None
+    zone: str | None
+    cluster_resources: str | None
+    accelerators: dict[str, float] | None
+    labels: dict[str, str] | None
+    node_names: str | None
+    current_cluster_name: str | None
+    cluster_name_on_cloud: str | None
+    controller_pid: int | None
+
+
+class QueuePage(Struct, frozen=True):
+    records: list[TaskRecord]  # a job's tasks together, in order
+    total: int  # jobs that match
+    status_counts: dict[Status, int]  # tasks that match every filter but `statuses`
+    total_no_filter: int
+
+
+class AttemptRecord(Struct, frozen=True, kw_only=True):
+    task_id: int
+    number: int  # from 1, within its task
+    status: AttemptStatus
+    infra: str
+    hosts: tuple[str, ...]
+    created_at: float
+    start_at: float | None
+    end_at: float | None
+    exit_code: int | None
+    reason: str | None
+    released: bool
+    cleanup_error: str | None  # why its machines are still held; being retried
+    results: str | None  # the folder, while there is one
+
+
+class EventRecord(Struct, frozen=True):
+    at: float
+    task_id: int | None
+    status: Status | None  # set if the task entered it
+    text: str
+
+
+class JobDetail(Struct, frozen=True, kw_only=True):
+    job_id: int
+    name: str
+    status: Status
+    schedule_state: ScheduleState
+    details: str | None
+    exit_code: int | None  # the script's own
+    tasks: list[TaskRecord]
+    attempts: list[AttemptRecord]
+    events: list[EventRecord]
+    resolved: list[dict[str, Any]]  # the tasks as `validate` shows them, secrets masked
+    results: str | None  # where its files are: the latest attempt's, or the caller's folder
+    checkpoint: str | None
+    kept_until: float | None  # when stoker removes those; None: never, or not yet known
+
+
+class Outcome(Struct, frozen=True):
+    """Where a job stood when a wait or a log ended."""
+
+    job_id: int
+    status: Status
+    exit_code: int | None = None  # the script's own
+    reason: str | None = None
+
+    @property
+    def code(self) -> ExitCode:
+        return ExitCode.of(self.status)
+
+
+class LogText(Struct, frozen=True):
+    """The job's own bytes. With several ranks, whole lines of one."""
+
+    data: bytes
+    rank: int | None = None  # None if the task has a single node
+
+
+class LogNote(Struct, frozen=True):
+    """stoker's words among them."""
+
+    text: str
+    # True for what belongs in a saved log: where an attempt begins, what was cut or cleaned.
+    # False for passing news, such as why the job waits.
+    lasting: bool = True
+
+
+class Cancellation(Struct, frozen=True):
+    cancelled: list[int]  # ended at once, or being stopped
+    already_ended: list[int]
+
+
+class HostRecord(Struct, frozen=True, kw_only=True):
+    infra: str
+    name: str
+    state: str  # `ready`, `drained` or `unreachable`
+    problem: str | None
+    cpus: float
+    memory_gb: float
+    gpus: dict[str, int]  # count by name
+    free_cpus: float | None  # the last five are None where the provider does the placing
+    free_memory_gb: float | None
+    free_gpus: float | None
+    running: list[int] | None  # job ids
+    waiting: int | None  # tasks in the queue that could run there
+
+
+class InfraCheck(Struct, frozen=True):
+    infra: str
+    ok: bool
+    findings: list[tuple[bool, str]]
+
+
+class ControllerRecord(Struct, frozen=True):
+    pid: int
+    version: str
+    jobs: int
+
+
+class PendingCleanup(Struct, frozen=True):
+    job_id: int
+    infra: str
+    tries: int
+    error: str | None
+
+
+class ServiceStatus(Struct, frozen=True, kw_only=True):
+    home: str
+    database: str  # with no password
+    daemon_pid: int | None  # None: not running
+    restarting: bool
+    paused: bool  # after a restore, until `stoker resume`
+    managed: bool  # by systemd
+    controllers: list[ControllerRecord]
+    status_counts: dict[Status, int]
+    cleanups: list[PendingCleanup]
+    problems: list[str]  # a rejected config, an infra that does not answer, unknown machines

@@ -1,0 +1,1 @@
+"""The job loop: one coroutine per claimed job."""

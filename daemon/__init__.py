@@ -1,0 +1,1 @@
+"""The refresh daemon: supervision, recovery, sweeps, retention and callbacks."""

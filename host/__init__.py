@@ -1,0 +1,1 @@
+"""This machine: paths, process identity and file watching."""

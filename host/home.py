@@ -1,0 +1,59 @@
+"""Where everything lies under `STOKER_HOME`."""
+
+import os
+from pathlib import Path
+
+from stoker.errors import StoreError
+
+
+class Home:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.config = root / "config.yaml"
+        self.database = root / "state.db"
+        self.secret_key = root / "secret.key"
+        self.pid_file = root / "controllers.pid"
+        self.signals = root / "signals"
+        self.restarting = root / "restarting"
+        self.recovery_log = root / "recovery.log"
+        self.managed = root / "managed"  # present: systemd starts the service, commands don't
+        self.logs = root / "logs"
+        self.snapshots = root / "snapshots"
+        self.checkpoints = root / "checkpoints"
+        self.results = root / "results"
+        self.backends = root / "backends"  # a backend's own files, by kind
+        self.run = root / "run"  # locks, heartbeats and wake-ups
+        self.wake = self.run / "wake"
+
+    @classmethod
+    def locate(cls) -> "Home":
+        return cls(Path(os.environ.get("STOKER_HOME") or "~/.stoker").expanduser().absolute())
+
+    def create(self) -> None:
+        try:
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for folder in (self.signals, self.logs, self.run, self.wake):
+                folder.mkdir(mode=0o700, exist_ok=True)
+        except OSError as error:
+            raise StoreError(
+                f"Cannot create {error.filename}: {error.strerror}. "
+                "Set STOKER_HOME to a folder that you can write to."
+            ) from None
+
+    def job_logs(self, job_id: int) -> Path:
+        return self.logs / "jobs" / str(job_id)
+
+    def attempt_log(self, job_id: int, task_id: int, attempt: int, rank: int) -> Path:
+        return self.job_logs(job_id) / f"task{task_id}-attempt{attempt}-rank{rank}.log"
+
+    def controller_log(self, job_id: int) -> Path:
+        return self.job_logs(job_id) / "controller.log"
+
+    def callback_log(self, job_id: int) -> Path:
+        return self.job_logs(job_id) / "callback.log"
+
+    def checkpoint(self, job_id: int, task_id: int) -> Path:
+        return self.checkpoints / str(job_id) / f"task{task_id}"
+
+    def attempt_folder(self, job_id: int, task_id: int, attempt: int) -> Path:
+        return self.results / str(job_id) / f"task{task_id}-attempt{attempt}"

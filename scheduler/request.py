@@ -1,0 +1,52 @@
+"""What a submission takes and gives."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from stoker.spec.task import JobSpec
+
+MAX_JOBS_PER_CALL = 100_000
+
+# Called from a thread while files are stored, with the source and the bytes done and in all.
+Progress = Callable[[str, int, int], None]
+
+
+class LaunchRequest(Struct, frozen=True, kw_only=True):
+    job: JobSpec
+    folder: str  # the caller's: relative paths start here
+    environ: dict[str, str]  # the caller's
+    num_jobs: int = 1
+    pool: str | None = None
+    workspace: str = "default"
+    entrypoint: str | None = None  # the file or the command, as typed
+    idempotency_key: str | None = None  # repeating it returns the same jobs
+    reserved_ids: tuple[int, ...] = ()  # fill these in place of making new ones
+
+
+class FilesPlan(Struct, frozen=True):
+    source: str
+    destination: str
+    files: int | None  # None for a git workdir that has not been fetched
+    size: int | None
+    left_out: tuple[str, ...] = ()  # in words: `.venv/ (.gitignore)`
+
+
+class TaskPlan(Struct, frozen=True):
+    name: str
+    resources: str
+    infras: tuple[str, ...]  # those that can run it, in order of preference
+    files: tuple[FilesPlan, ...]
+    runs_in: str | None  # the caller's folder, if it runs right there
+
+
+class Plan(Struct, frozen=True):
+    name: str
+    tasks: tuple[TaskPlan, ...]
+    warnings: tuple[str, ...]
+
+
+class Launched(Struct, frozen=True):
+    job_ids: list[int]
+    plan: Plan
+    skipped: list[int] = []  # reserved ids that were no longer open

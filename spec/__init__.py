@@ -1,0 +1,1 @@
+"""Task and config files as typed, immutable values; statuses."""

@@ -1,0 +1,51 @@
+"""The service's settings, from `config.yaml`. Durations are seconds; `inf` is `never`."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+_DAY = 86_400.0
+
+
+class InfraConfig(Struct, frozen=True, omit_defaults=True):
+    """One entry of `infra`. Its backend knows the settings, and checks them."""
+
+    name: str  # `local`, `ssh/lab`, `k8s/prod`
+    settings: dict[str, Any] = {}
+    # `file:line` of each setting, and under "" of the entry itself, for the backend's errors.
+    places: dict[str, str] = {}
+
+    @property
+    def kind(self) -> str:
+        return self.name.partition("/")[0]
+
+
+class Retention(Struct, frozen=True):
+    """How long things are kept after their job has ended."""
+
+    task_logs: float = 7 * _DAY
+    controller_logs: float = 7 * _DAY
+    results: float = 7 * _DAY  # attempt folders and checkpoints
+    snapshots: float = 7 * _DAY
+
+
+class Config(Struct, frozen=True):
+    controllers: int = 2
+    launches_per_controller: int = 8
+    database: str | None = None  # a postgresql:// URL; by default `state.db`
+    infra: tuple[InfraConfig, ...] = (InfraConfig("local"),)  # in order of preference
+    aliases: dict[str, str] = {}  # a cloud or infra that tasks name -> a configured infra
+    on_controller_death: Literal["adopt", "fail"] = "adopt"
+    heartbeat_timeout: float = 30  # a service process silent for this long is killed
+    unreachable_grace: float = 1800
+    pending_timeout: float = 300  # then a job leaves a provider's queue, if another place fits
+    recovery_backoff: float = 1  # the first delay; it doubles, up to five minutes
+    stop_grace: float = 10  # between TERM and KILL
+    callback_timeout: float = 60
+    checkpoint_interval: float = 60
+    reservation_timeout: float = 600
+    max_log_bytes: int = 2**30  # per rank of an attempt
+    max_result_bytes: int = 10 * 2**30  # copied home from a remote attempt
+    max_snapshot_bytes: int = 10 * 2**30
+    max_snapshot_files: int = 200_000
+    retention: Retention = Retention()

@@ -1,0 +1,20 @@
+"""Which jobs a queue listing holds, and in what order."""
+
+from msgspec import Struct
+
+from stoker.spec.status import Status
+
+
+class Query(Struct, frozen=True, kw_only=True):
+    job_ids: tuple[int, ...] | None = None
+    all_users: bool = False
+    skip_finished: bool = False
+    statuses: tuple[Status, ...] = ()
+    submitted_after: float | None = None  # inclusive, as is the next
+    submitted_before: float | None = None
+    name_match: str | None = None  # a substring, as is the next
+    infra_match: str | None = None
+    sort_by: str = "job_id"  # or another of SkyPilot's sort keys
+    descending: bool = True
+    limit: int | None = None  # jobs, not tasks
+    page: int = 1

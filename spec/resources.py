@@ -1,0 +1,60 @@
+"""What a task asks of each of its machines."""
+
+from typing import Any
+
+from msgspec import Struct
+
+
+class Amount(Struct, frozen=True, omit_defaults=True):
+    value: float
+    at_least: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.value:g}{'+' if self.at_least else ''}"
+
+
+class Accelerator(Struct, frozen=True, omit_defaults=True):
+    """Asked for by name (`A100:4`) or by memory (`nvidia:80GB+:2`)."""
+
+    count: float = 1
+    name: str | None = None
+    memory_gb: Amount | None = None
+    vendor: str | None = None
+
+    def __str__(self) -> str:
+        memory = self.memory_gb
+        size = memory and f"{memory.value:g}GB{'+' if memory.at_least else ''}"
+        return ":".join(filter(None, (self.vendor, self.name or size, f"{self.count:g}")))
+
+
+class ResourceSpec(Struct, frozen=True, omit_defaults=True):
+    """One alternative. `any_of`, `ordered` and several accelerators give a task several."""
+
+    cloud: str | None = None  # lower case; `kubernetes` is spelt `k8s`; None for `*`
+    region: str | None = None  # also a Kubernetes context, an SSH pool or a Slurm cluster
+    zone: str | None = None  # also a Slurm partition
+    accelerator: Accelerator | None = None
+    cpus: Amount | None = None
+    memory_gb: Amount | None = None
+    memory_gb_per_cpu: float | None = None
+    disk_size_gb: int | None = None
+    ephemeral_storage_gb: int | None = None
+    disk_tier: str | None = None
+    network_tier: str | None = None
+    use_spot: bool = False
+    image_id: str | dict[str, str] | None = None
+    labels: dict[str, str] = {}
+    ports: tuple[str, ...] = ()
+    instance_type: str | None = None
+    local_disk: str | None = None
+    max_hourly_cost: float | None = None
+    accelerator_args: dict[str, Any] = {}
+    volumes: tuple[Any, ...] = ()
+    autostop: Any = None
+
+    @property
+    def infra(self) -> str | None:
+        parts = [part or "*" for part in (self.cloud, self.region, self.zone)]
+        while parts and parts[-1] == "*":
+            parts.pop()
+        return "/".join(parts) or None

@@ -1,0 +1,79 @@
+"""A job and its tasks, as resolved from a file, a command or the SDK."""
+
+from enum import StrEnum
+from typing import Any
+
+from msgspec import Struct
+
+from stoker.spec.resources import ResourceSpec
+
+
+class Strategy(StrEnum):
+    FAILOVER = "FAILOVER"
+    EAGER_NEXT_REGION = "EAGER_NEXT_REGION"
+
+
+class Recovery(Struct, frozen=True, omit_defaults=True):
+    strategy: Strategy = Strategy.EAGER_NEXT_REGION
+    max_restarts_on_errors: int = 0
+    recover_on_exit_codes: tuple[int, ...] = ()
+
+
+class GitWorkdir(Struct, frozen=True, omit_defaults=True):
+    url: str
+    ref: str | None = None
+
+
+class Storage(Struct, frozen=True, omit_defaults=True):
+    """A bucket in `file_mounts`. A bare bucket URL is one in COPY mode."""
+
+    name: str | None = None
+    source: str | tuple[str, ...] | None = None
+    store: str | None = None
+    persistent: bool = True
+    mode: str = "MOUNT"
+    type: str | None = None
+    config: dict[str, Any] = {}
+
+
+class PoolSpec(Struct, frozen=True, omit_defaults=True):
+    min_workers: int = 1
+    max_workers: int = 1
+    queue_length_threshold: int = 1
+    upscale_delay_seconds: float = 300
+    downscale_delay_seconds: float = 1200
+
+
+class TaskSpec(Struct, frozen=True, omit_defaults=True):
+    name: str
+    run: str | None = None
+    setup: str | None = None
+    num_nodes: int = 1
+    workdir: str | GitWorkdir | None = None  # a path stays as written, after substitution
+    envs: dict[str, str | None] = {}  # None: the caller has yet to supply it
+    secrets: dict[str, str | None] = {}
+    managed_secrets: tuple[str, ...] = ()  # with `secrets:NAME` references; need a provider
+    file_mounts: dict[str, str | Storage] = {}  # by destination; a str is a local path
+    volumes: dict[str, Any] = {}
+    resources: tuple[ResourceSpec, ...] = (ResourceSpec(),)
+    resources_ordered: bool = False
+    recovery: Recovery = Recovery()
+    event_callback: str | None = None
+    config: dict[str, Any] = {}
+    pool: PoolSpec | None = None
+    service: dict[str, Any] | None = None
+    max_wait: float | None = None  # seconds
+    keep_on_failure: float | None = None  # seconds
+
+
+class JobSpec(Struct, frozen=True, omit_defaults=True):
+    name: str
+    tasks: tuple[TaskSpec, ...]
+    priority: int = 0
+    priority_class: str | None = None
+    parallel: bool = False  # a job group
+    primary_tasks: tuple[str, ...] = ()
+    termination_delay: dict[str, float] = {}  # seconds by task name, or under `default`
+    inline: bool = False  # typed as a command, so on `local` it runs in the caller's folder
+    source: str = ""  # the YAML as typed
+    warnings: tuple[str, ...] = ()  # each names the file and the line

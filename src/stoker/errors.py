@@ -1,0 +1,43 @@
+"""Errors meant for the user: each message names the cause and the fix."""
+
+
+class StokerError(Exception):
+    """Base of every error that is shown as a message, with no traceback."""
+
+
+class SpecError(StokerError, ValueError):
+    """A task, env or config file, or an argument, is wrong."""
+
+
+class LimitError(SpecError):
+    """The input is past a stated limit."""
+
+
+class UnsatisfiableError(StokerError):
+    """No configured infra can ever run the request."""
+
+
+class JobNotFoundError(StokerError, ValueError):
+    """No job has that id or name."""
+
+
+class AmbiguousJobError(StokerError, ValueError):
+    """Several jobs have that name."""
+
+
+class StoreError(StokerError):
+    """The store cannot be used, and waiting will not help."""
+
+
+class StoreUnavailableError(StoreError):
+    """The store cannot be used just now: a full disk, an outage or a held lock."""
+
+
+class MissingExtraError(StokerError):
+    """An optional dependency is not installed."""
+
+    def __init__(self, purpose: str, extra: str) -> None:
+        super().__init__(
+            f"{purpose} needs the '{extra}' extra. "
+            f"In a clone of stoker, run: pip install '.[{extra}]'"
+        )

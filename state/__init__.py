@@ -1,0 +1,1 @@
+"""The store: schema, transitions, queries, logs and snapshots."""
