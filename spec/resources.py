@@ -23,7 +23,7 @@ class Accelerator(Struct, frozen=True, omit_defaults=True):
 
     def __str__(self) -> str:
         memory = self.memory_gb
-        size = memory and f"{memory.value:g}GB{'+' if memory.at_least else ''}"
+        size = f"{memory.value:g}GB{'+' if memory.at_least else ''}" if memory else None
         return ":".join(filter(None, (self.vendor, self.name or size, f"{self.count:g}")))
 
 

@@ -1,0 +1,23 @@
+"""Decides which tests can run here. Fixtures are in tests/support."""
+
+import os
+
+import pytest
+
+TESTBED_VARIABLES = {
+    "postgres": "STOKER_TEST_POSTGRES_URL",
+    "sshd": "STOKER_TEST_SSH_CONFIG",
+    "slurm": "STOKER_TEST_SLURM_LOW",
+    "kubernetes": "STOKER_TEST_KUBERNETES_DIR",
+    "systemd": "STOKER_TEST_SYSTEMD_RUN",
+}
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("testbed"):
+        for name in marker.args:
+            if not os.environ.get(TESTBED_VARIABLES[name]):
+                missing = (
+                    pytest.fail if os.environ.get("STOKER_TEST_REQUIRE_TESTBEDS") else pytest.skip
+                )
+                missing(f"the {name} testbed is not up; see docs/development.md")
