@@ -1,0 +1,41 @@
+"""Finds the backend for a configured infra, importing no other."""
+
+from functools import cache
+from importlib.metadata import EntryPoints, entry_points
+from pathlib import Path
+
+from stoker.backends.interface import Backend
+from stoker.errors import MissingExtraError, SpecError
+from stoker.spec.config import InfraConfig
+from stoker.spec.config_file import convert_settings
+
+_EXTRAS = {"asyncssh": "ssh", "kubernetes_asyncio": "kubernetes"}  # by the library they bring
+
+
+def open_backend(infra: InfraConfig, installation: str, backends_folder: Path) -> Backend:
+    """Check the infra's settings and construct its backend. Nothing is contacted."""
+    backend_class = _load(infra)
+    settings = convert_settings(infra, backend_class.Settings)
+    return backend_class(infra.name, settings, installation, backends_folder / infra.kind)
+
+
+@cache
+def _registered() -> EntryPoints:
+    return entry_points(group="stoker.backends")
+
+
+def _load(infra: InfraConfig) -> type[Backend]:
+    registered = _registered()
+    if infra.kind not in registered.names:
+        place = f"{infra.places['']}: " if "" in infra.places else ""
+        raise SpecError(
+            f"{place}infra {infra.name!r} is of the unknown kind {infra.kind!r}. "
+            f"Start its name with one of: {', '.join(sorted(registered.names))}."
+        )
+    try:
+        backend_class: type[Backend] = registered[infra.kind].load()
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRAS:
+            raise
+        raise MissingExtraError(f"The infra {infra.name!r}", _EXTRAS[error.name]) from None
+    return backend_class
