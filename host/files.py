@@ -1,0 +1,108 @@
+"""File operations that have to survive a crash, or whatever a job left behind."""
+
+import errno
+import os
+import stat
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+_FALLOC_KEEP_SIZE_AND_PUNCH_HOLE = 0x01 | 0x02
+_FEW_FILES = 64  # up to here, an fsync each beats flushing what other programs wrote too
+
+
+def write_atomically(path: Path, data: bytes, *, mode: int = 0o600, durable: bool = False) -> None:
+    """Readers see the old content or the new. With `durable`, also after a power cut."""
+    draft = path.with_name(f".{os.urandom(8).hex()}.tmp")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            os.fchmod(file.fileno(), mode)
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(draft, path)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
+    if durable:
+        sync([path.parent])
+
+
+def sync(paths: Sequence[Path | str]) -> None:
+    """Bring files or folders, all on one file system, to the disk."""
+    if sys.platform == "linux" and len(paths) > _FEW_FILES:
+        _sync_file_system(paths[0])
+        return
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _sync_file_system(path: Path | str) -> None:
+    import ctypes
+
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), os.fspath(path))
+    finally:
+        os.close(descriptor)
+
+
+def punch_hole(descriptor: int, start: int, end: int) -> bool:
+    """Free a range of a file, which then reads as zeros. False where that is not supported."""
+    if sys.platform != "linux":
+        return False
+    import ctypes
+
+    fallocate = ctypes.CDLL(None, use_errno=True).fallocate
+    fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
+    if fallocate(descriptor, _FALLOC_KEEP_SIZE_AND_PUNCH_HOLE, start, end - start) == 0:
+        return True
+    code = ctypes.get_errno()
+    if code in (errno.EOPNOTSUPP, errno.ENOSYS):
+        return False
+    raise OSError(code, os.strerror(code))
+
+
+def remove_tree(path: Path) -> None:
+    """Remove a folder, file or link, if it is there. Links are removed, never followed."""
+    # Descriptors rather than paths, so that a folder swapped for a link meanwhile leads nowhere;
+    # a stack rather than recursion, because a job can nest folders deeper than Python recurses.
+    folders: list[tuple[int, str, list[str]]] = []
+    try:
+        _remove_or_open(os.fspath(path), None, folders)
+        while folders:
+            descriptor, name, children = folders[-1]
+            if children:
+                _remove_or_open(children.pop(), descriptor, folders)
+                continue
+            os.close(folders.pop()[0])
+            with suppress(FileNotFoundError):
+                os.rmdir(name, dir_fd=folders[-1][0] if folders else None)
+    finally:
+        for descriptor, _, _ in folders:
+            os.close(descriptor)
+
+
+def _remove_or_open(
+    name: str, parent: int | None, folders: list[tuple[int, str, list[str]]]
+) -> None:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        mode = os.lstat(name, dir_fd=parent).st_mode
+        if not stat.S_ISDIR(mode):
+            os.unlink(name, dir_fd=parent)
+            return
+        if not mode & stat.S_IRUSR:
+            os.chmod(name, 0o700, dir_fd=parent)
+        descriptor = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+        children: list[str] = []
+        folders.append((descriptor, name, children))
+        if mode & 0o700 != 0o700:
+            os.fchmod(descriptor, 0o700)
+        children += os.listdir(descriptor)
