@@ -1,0 +1,144 @@
+"""Reads `config.yaml`."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from stoker.spec.config import Config, InfraConfig, Retention
+from stoker.spec.durations import parse_duration
+from stoker.spec.infra_settings import convert_settings
+from stoker.spec.node import Node, suggest
+from stoker.spec.resource_fields import canonical_cloud
+from stoker.spec.sizes import parse_size
+from stoker.spec.text_file import read_text
+
+__all__ = ["convert_settings", "load_config"]
+
+T = TypeVar("T")
+
+_MAX_CONTROLLERS = 64
+
+
+def load_config(path: Path) -> Config:
+    """The defaults, if the file is missing or empty."""
+    text = read_text(path) if os.path.lexists(path) else ""
+    if all(line.lstrip()[:1] in ("", "#") for line in text.splitlines()):
+        return Config()
+    from stoker.spec.yaml_tree import parse_documents  # PyYAML is slow to import
+
+    documents = parse_documents(text, str(path))
+    if len(documents) > 1:
+        raise documents[1].error("a config file is one document. Remove the `---` line.")
+    fields = documents[0].fields(Config.__struct_fields__) if documents else {}
+    aliases = fields.pop("aliases", None)
+    values = {key: _READERS[key](node) for key, node in fields.items()}
+    if aliases:
+        values["aliases"] = _aliases(aliases, Config(**values).infra)
+    return Config(**values)
+
+
+def _infra_name(text: str) -> str:
+    kind, slash, rest = text.strip().partition("/")
+    return canonical_cloud(kind) + slash + rest
+
+
+def _infras(node: Node) -> tuple[InfraConfig, ...]:
+    infras: dict[str, InfraConfig] = {}
+    for key, entry in node.entries().items():
+        name = _infra_name(key)
+        if not re.fullmatch(r"[a-z][a-z0-9_-]*(/[^\s*]*[^\s*/])?", name):
+            raise entry.error("expected a name such as local, ssh/lab, k8s/prod or slurm/hpc.")
+        if name in infras:
+            raise entry.error(f"is the same infra as at {infras[name].places['']}. Keep one.")
+        settings = {} if entry.is_null else entry.map_data()
+        infras[name] = InfraConfig(name, settings, {"": entry.place} | _places(entry, ""))
+    if not infras:
+        raise node.error("lists nowhere to run jobs. Add `local:`, or remove the key.")
+    return tuple(infras.values())
+
+
+def _places(node: Node, path: str) -> dict[str, str]:
+    """`file:line` by `hosts`, `hosts[0]`, `hosts[0].port`."""
+    children: dict[str, Node] = {}
+    if isinstance(node.value, dict):
+        children = {f"{path}.{key}" if path else key: one for key, one in node.value.items()}
+    elif isinstance(node.value, list):
+        children = {f"{path}[{index}]": one for index, one in enumerate(node.value)}
+    places = {}
+    for child_path, child in children.items():
+        places |= {child_path: child.place, **_places(child, child_path)}
+    return places
+
+
+def _aliases(node: Node, infras: tuple[InfraConfig, ...]) -> dict[str, str]:
+    known = {infra.name for infra in infras} | {infra.kind for infra in infras}
+    aliases = {}
+    for key, target in node.entries().items():
+        alias, name = _infra_name(key).lower(), _infra_name(target.word())
+        if name not in known:
+            raise target.error(f"names no infra of this file. {suggest(name, known)}")
+        if alias in aliases:
+            raise target.error("is an alias twice. Keep one.")
+        aliases[alias] = name
+    return aliases
+
+
+def _database(node: Node) -> str:
+    if not node.word().startswith(("postgresql://", "postgres://")):
+        raise node.error("expected a postgresql:// URL. Leave the key out to use SQLite.")
+    return node.word()
+
+
+def _duration(node: Node) -> float:
+    return node.parsed(parse_duration)
+
+
+def _delay(node: Node) -> float:
+    if math.isinf(seconds := _duration(node)):
+        raise node.expected("a duration such as 10s")
+    return seconds
+
+
+def _size(node: Node) -> int:
+    if (size := node.parsed(parse_size)) >= 2**63:
+        raise node.expected("a size such as 10GB")
+    return size
+
+
+def _above_zero(read: Callable[[Node], T]) -> Callable[[Node], T]:
+    def checked(node: Node) -> T:
+        if not (value := read(node)):
+            raise node.expected("more than 0")
+        return value
+
+    return checked
+
+
+def _retention(node: Node) -> Retention:
+    fields = node.fields(Retention.__struct_fields__)
+    return Retention(**{key: _duration(field) for key, field in fields.items()})
+
+
+_READERS: dict[str, Callable[[Node], Any]] = {
+    "controllers": lambda node: node.integer(1, _MAX_CONTROLLERS),
+    "launches_per_controller": lambda node: node.integer(1),
+    "database": _database,
+    "infra": _infras,
+    "on_controller_death": lambda node: node.choice(("adopt", "fail")),
+    "heartbeat_timeout": _above_zero(_delay),
+    "unreachable_grace": _duration,
+    "pending_timeout": _above_zero(_duration),
+    "recovery_backoff": _delay,
+    "stop_grace": _delay,
+    "callback_timeout": _above_zero(_delay),
+    "checkpoint_interval": _above_zero(_duration),
+    "reservation_timeout": _above_zero(_duration),
+    "max_log_bytes": _above_zero(_size),
+    "max_result_bytes": _size,
+    "max_snapshot_bytes": _above_zero(_size),
+    "max_snapshot_files": lambda node: node.integer(1),
+    "retention": _retention,
+}

@@ -1,0 +1,47 @@
+"""Lengths of time as people type and read them."""
+
+import math
+import re
+
+from stoker.errors import SpecError
+
+_SECONDS = {
+    name: seconds
+    for seconds, names in (
+        (0.001, "ms"),
+        (1, "s sec secs second seconds"),
+        (60, "m min mins minute minutes"),
+        (3600, "h hr hrs hour hours"),
+        (86_400, "d day days"),
+        (604_800, "w week weeks"),
+    )
+    for name in names.split()
+}
+_NUMBER = r"[0-9]{1,12}(?:\.[0-9]+)?|\.[0-9]+"
+_PART = rf"({_NUMBER})\s*([a-z]+)\s*"
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, from `90`, `30m`, `1.5h` or `1h 30m`. `never` is infinity."""
+    text = text.strip().lower()
+    if text == "never":
+        return math.inf
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    parts = re.findall(_PART, text) if re.fullmatch(f"(?:{_PART})+", text) else []
+    if not parts or any(unit not in _SECONDS for _, unit in parts):
+        raise SpecError("expected a duration such as 90s, 30m, 2h, 7d or 1h30m")
+    return sum(float(number) * _SECONDS[unit] for number, unit in parts)
+
+
+def format_duration(seconds: float) -> str:
+    """`1h 2m 3s`, rounded down to a whole second."""
+    if math.isinf(seconds):
+        return "never"
+    rest = max(int(seconds), 0)
+    parts = []
+    for unit in "dhms":
+        count, rest = divmod(rest, int(_SECONDS[unit]))
+        if count:
+            parts.append(f"{count}{unit}")
+    return " ".join(parts) or "0s"

@@ -1,0 +1,216 @@
+"""Task files and inline commands as jobs. Form alone is checked: no path or infra need exist."""
+
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from stoker.errors import SpecError
+from stoker.spec.durations import parse_duration
+from stoker.spec.limits import MAX_NAME_LENGTH, MAX_TASKS
+from stoker.spec.node import Node, suggest
+from stoker.spec.overrides import NO_OVERRIDES, Overrides
+from stoker.spec.task import JobSpec
+from stoker.spec.task_config import task_config_overrides
+from stoker.spec.task_document import read_task
+from stoker.spec.task_resources import TaskResources, resource_flags
+from stoker.spec.text_file import read_text
+
+_NAME = r"[A-Za-z0-9]+(?:[._-]{1,2}[A-Za-z0-9]+)*"
+_GROUP_KEYS = ("primary_tasks", "termination_delay", "inter_connection")
+_HEADER_KEYS = ("name", "execution", *_GROUP_KEYS)
+
+
+def load_job(path: Path, overrides: Overrides = NO_OVERRIDES) -> JobSpec:
+    return parse_job(read_text(path), str(path), overrides)
+
+
+def parse_job(text: str, filename: str, overrides: Overrides = NO_OVERRIDES) -> JobSpec:
+    from stoker.spec.yaml_tree import parse_documents  # PyYAML is slow to import
+
+    documents = parse_documents(text, filename)
+    if not documents:
+        raise SpecError(f"{filename}: the file is empty. A task needs at least `run: COMMAND`.")
+    return _read_job(documents, overrides, source=text.removeprefix("\ufeff"))
+
+
+def command_job(command: str, overrides: Overrides = NO_OVERRIDES) -> JobSpec:
+    place = "the command"
+    document = Node({"name": Node("sky-cmd", place), "run": Node(command, place)}, place)
+    return _read_job([document], overrides, inline=True)
+
+
+def _read_job(
+    documents: list[Node], overrides: Overrides, *, source: str = "", inline: bool = False
+) -> JobSpec:
+    warnings: list[str] = []
+    header, documents = _split_header(documents, warnings)
+    if len(documents) > MAX_TASKS:
+        raise documents[MAX_TASKS].past_limit(f"the job passes the limit of {MAX_TASKS} tasks.")
+    parallel = "execution" in header and _is_parallel(header["execution"])
+    name = _job_name(header, documents, overrides, parallel)
+    names = _task_names(documents, name, parallel)
+    if len(documents) > 1:
+        overrides = _for_several_tasks(overrides, warnings)
+    config_flags = task_config_overrides(overrides.config)
+    tasks, resources = zip(
+        *(
+            read_task(document, task_name, overrides, config_flags, warnings)
+            for document, task_name in zip(documents, names, strict=True)
+        ),
+        strict=True,
+    )
+    group = _read_group(header, names, warnings) if parallel else {}
+    return JobSpec(
+        name=name,
+        tasks=tasks,
+        priority=_agreed("priority", resources, documents) or 0,
+        priority_class=_agreed("priority_class", resources, documents),
+        parallel=parallel,
+        inline=inline,
+        source=source,
+        warnings=tuple(dict.fromkeys(warnings)),
+        **group,
+    )
+
+
+def _is_parallel(execution: Node) -> bool:
+    return not execution.is_null and execution.choice(("serial", "parallel")) == "parallel"
+
+
+def _split_header(documents: list[Node], warnings: list[str]) -> tuple[dict[str, Node], list[Node]]:
+    first, *rest = documents
+    entries = first.entries()
+    if "execution" in entries and _is_parallel(entries["execution"]):
+        warnings += [
+            first.unknown_key(key, node.place, _HEADER_KEYS) + " It has no effect."
+            for key, node in entries.items()
+            if key not in _HEADER_KEYS
+        ]
+    elif misplaced := [entries[key] for key in _GROUP_KEYS if key in entries]:
+        raise misplaced[0].error("is for a job group. Add `execution: parallel` to the header.")
+    elif "execution" in entries:
+        first.fields(("name", "execution"))
+    elif set(entries) != {"name"} or not rest:
+        return {}, documents
+    if not rest:
+        raise first.error("the header has no tasks after it. Start each with a `---` line.")
+    return {key: node for key, node in entries.items() if not node.is_null}, rest
+
+
+def _name_of(document: Node) -> Node | None:
+    node = document.entries().get("name")
+    return None if node is None or node.is_null else node
+
+
+def _read_name(node: Node, in_group: bool = False) -> str:
+    name = node.text()
+    if len(name) > MAX_NAME_LENGTH:
+        raise node.past_limit(f"passes the limit of {MAX_NAME_LENGTH} characters.")
+    if in_group and not re.fullmatch(r"[A-Za-z0-9_-]+", name):
+        raise node.expected("a name of ASCII letters, digits, '-' and '_'")
+    if not in_group and not re.fullmatch(_NAME, name):
+        raise node.expected("a name of ASCII letters and digits, joined by '-', '_' or '.'")
+    return name
+
+
+def _job_name(
+    header: dict[str, Node], documents: list[Node], overrides: Overrides, parallel: bool
+) -> str:
+    if overrides.name is not None:
+        return _read_name(Node(overrides.name, "--name"), parallel)
+    if node := header.get("name"):
+        return _read_name(node, parallel)
+    if parallel:
+        raise header["execution"].error("a job group needs a `name` in its header.")
+    if len(documents) == 1 and (node := _name_of(documents[0])):
+        return _read_name(node)
+    import getpass
+
+    try:
+        user = re.sub(r"[^a-z0-9]+", "-", getpass.getuser().lower()).strip("-")
+    except (KeyError, OSError):  # a container's uid may have no account
+        user = ""
+    return f"sky-{os.urandom(2).hex()}-{user or 'user'}"
+
+
+def _task_names(documents: list[Node], job_name: str, parallel: bool) -> list[str]:
+    if len(documents) == 1 and not parallel:
+        return [job_name]
+    places: dict[str, str] = {}
+    for index, document in enumerate(documents):
+        node = _name_of(document)
+        if node is None and parallel:
+            raise document.error("each task of a job group needs a `name`.")
+        name = _read_name(node, parallel) if node else f"{job_name}-{index}"
+        if name in places:
+            raise (node or document).error(
+                f"the task at {places[name]} is also called {name!r}. Give each its own name."
+            )
+        places[name] = (node or document).place
+    return list(places)
+
+
+def _for_several_tasks(overrides: Overrides, warnings: list[str]) -> Overrides:
+    ignored = [flag.place for flag in resource_flags(overrides).values()]
+    if overrides.num_nodes is not None:
+        ignored.append("--num-nodes")
+    if ignored:
+        warnings.append(
+            f"{', '.join(ignored)}: ignored, since the job has several tasks. "
+            "Set each task's resources in the file."
+        )
+    return Overrides(
+        workdir=overrides.workdir,
+        git_url=overrides.git_url,
+        git_ref=overrides.git_ref,
+        priority=overrides.priority,
+        env_file=overrides.env_file,
+        secret_file=overrides.secret_file,
+        envs=overrides.envs,
+        secrets=overrides.secrets,
+        config=overrides.config,
+    )
+
+
+def _agreed(field: str, resources: tuple[TaskResources, ...], documents: list[Node]) -> Any:
+    """The one value that the tasks give for a field of the job, if any does."""
+    agreed = None
+    for one, document in zip(resources, documents, strict=True):
+        value = getattr(one, field)
+        if agreed is None:
+            agreed = value
+        elif value not in (None, agreed):
+            raise document.entries()["resources"].error(
+                f"{field} is {value}, but an earlier task says {agreed}. A job has only one."
+            )
+    return agreed
+
+
+def _read_group(header: dict[str, Node], names: list[str], warnings: list[str]) -> dict[str, Any]:
+    def task_named(name: str, node: Node) -> str:
+        if name not in names:
+            raise node.error(f"names no task of this group. {suggest(name, names)}")
+        return name
+
+    group: dict[str, Any] = {}
+    if primary := header.get("primary_tasks"):
+        listed = (task_named(item.text(), item) for item in primary.one_or_more())
+        group["primary_tasks"] = tuple(dict.fromkeys(listed))
+    if delay := header.get("termination_delay"):
+        delays = delay.value if isinstance(delay.value, dict) else {"default": delay}
+        group["termination_delay"] = {
+            name if name == "default" else task_named(name, node): _read_delay(node)
+            for name, node in delays.items()
+        }
+    if (connection := header.get("inter_connection")) and connection.boolean():
+        warnings.append(connection.say("has no effect: tasks get no names for each other."))
+    return group
+
+
+def _read_delay(node: Node) -> float:
+    seconds = node.parsed(parse_duration)
+    if math.isinf(seconds):
+        raise node.expected("a delay such as 30s")
+    return seconds

@@ -1,0 +1,128 @@
+"""One YAML document as a task."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from stoker.errors import SpecError
+from stoker.spec.durations import parse_duration
+from stoker.spec.limits import MAX_NODES
+from stoker.spec.mounts import read_file_mounts, read_volumes, read_workdir
+from stoker.spec.node import Node
+from stoker.spec.overrides import Overrides
+from stoker.spec.resource_fields import RESOURCE_KEYS
+from stoker.spec.task import PoolSpec, TaskSpec
+from stoker.spec.task_config import read_task_config
+from stoker.spec.task_resources import TaskResources, read_resources
+from stoker.spec.variables import Variables
+
+_SCRIPTS = ("setup", "run", "event_callback")
+_WITHOUT_EFFECT = {
+    "inputs": "has no effect: stoker does not place jobs by the cost of moving data.",
+    "outputs": "has no effect: stoker does not place jobs by the cost of moving data.",
+    "api_server_access": "has no effect: stoker hands a task no API token.",
+    "file_mounts_mapping": "is internal to SkyPilot, and has no effect.",
+    "volume_mounts": "is internal to SkyPilot, and has no effect.",
+    "_metadata": "is internal to SkyPilot, and has no effect.",
+    "_user_specified_yaml": "is internal to SkyPilot, and has no effect.",
+}
+_KEYS = (
+    *("name", "num_nodes", "workdir", "envs", "secrets", "managed_secrets", "file_mounts"),
+    *("volumes", "resources", "config", "experimental", "pool", "service"),
+    *("max_wait", "keep_on_failure", *_SCRIPTS, *_WITHOUT_EFFECT),
+)
+_SERVICE_KEYS = (
+    *("readiness_probe", "replicas", "replica_policy", "ports", "load_balancer"),
+    *("load_balancing_policy", "tls", "workers", "pool"),
+)
+
+
+def read_task(
+    document: Node,
+    name: str,
+    overrides: Overrides,
+    config_flags: Sequence[Node],
+    warnings: list[str],
+) -> tuple[TaskSpec, TaskResources]:
+    """The task, and its resources for what they say of the whole job."""
+    fields = _read_fields(document)
+    warnings += [node.say(_WITHOUT_EFFECT[k]) for k, node in fields.items() if k in _WITHOUT_EFFECT]
+    variables = Variables(fields, overrides, warnings)
+    asked = fields.get("resources", document.replaced({}))
+    resources = read_resources(asked, overrides, warnings)
+    if any(variables.names_in(str(one.image_id)) for one in resources.alternatives):
+        warnings.append(asked.say("variables are not substituted in image_id. Use --image-id."))
+    workdir = read_workdir(fields.get("workdir"), overrides, variables, warnings)
+
+    values: dict[str, Any] = {key: fields[key].text() for key in _SCRIPTS if key in fields}
+    if overrides.num_nodes is not None:
+        fields["num_nodes"] = Node(str(overrides.num_nodes), "--num-nodes")
+    if node := fields.get("num_nodes"):
+        values["num_nodes"] = node.integer(1, MAX_NODES)
+    if node := fields.get("file_mounts"):
+        values["file_mounts"] = read_file_mounts(node, workdir is not None, variables, warnings)
+    if node := fields.get("volumes"):
+        values["volumes"] = read_volumes(node, variables)
+    if node := fields.get("pool"):
+        values["pool"] = _read_pool(node)
+    if node := fields.get("service"):
+        if "pool" in fields:
+            raise node.error("cannot be given with pool. Keep one of them.")
+        node.fields(_SERVICE_KEYS)
+        values["service"] = variables.substitute(node).data()
+    if node := fields.get("keep_on_failure"):
+        values["keep_on_failure"] = node.parsed(parse_duration)
+        if math.isinf(values["keep_on_failure"]):
+            raise node.expected("how long to keep the machines, such as 30m")
+    max_wait = fields["max_wait"].parsed(parse_duration) if "max_wait" in fields else None
+    max_wait = resources.max_wait if max_wait is None else max_wait
+
+    task = TaskSpec(
+        name=name,
+        workdir=workdir,
+        envs=variables.envs,
+        secrets=variables.secrets,
+        managed_secrets=tuple(dict.fromkeys(variables.managed)),
+        resources=resources.alternatives,
+        resources_ordered=resources.ordered,
+        recovery=resources.recovery,
+        config=read_task_config([*_config_layers(fields, warnings), *config_flags], warnings),
+        max_wait=None if max_wait == math.inf else max_wait,
+        **values,
+    )
+    return task, resources
+
+
+def _read_fields(document: Node) -> dict[str, Node]:
+    for key, node in document.entries().items():
+        if key not in _KEYS and key in (*RESOURCE_KEYS, "any_of", "ordered"):
+            raise SpecError(f"{node.place}: unknown key {key!r}. Indent it under `resources`.")
+    return document.fields(_KEYS)
+
+
+def _config_layers(fields: dict[str, Node], warnings: list[str]) -> list[Node]:
+    layers = []
+    if experimental := fields.get("experimental"):
+        layers += experimental.fields(("config_overrides",)).values()
+        warnings.append(
+            experimental.say("is an older form; its config_overrides are read as `config`.")
+        )
+    return [*layers, fields["config"]] if "config" in fields else layers
+
+
+def _read_pool(node: Node) -> PoolSpec:
+    fields = node.fields(("workers", *PoolSpec.__struct_fields__))
+    values: dict[str, Any] = {
+        key: field.parsed(parse_duration) if key.endswith("_seconds") else field.integer(0)
+        for key, field in fields.items()
+    }
+    if "queue_length_threshold" in fields:
+        fields["queue_length_threshold"].integer(1)
+    for key in ("min_workers", "queue_length_threshold"):
+        if key in fields and "max_workers" not in fields:
+            raise fields[key].error("needs max_workers beside it.")
+    workers = values.pop("workers", 1)
+    least = values.setdefault("min_workers", workers)
+    if least > values.setdefault("max_workers", workers):
+        raise fields["max_workers"].error(f"is below the least number of workers, {least}.")
+    return PoolSpec(**values)
