@@ -54,20 +54,29 @@ def _sync_file_system(path: Path | str) -> None:
         os.close(descriptor)
 
 
-def punch_hole(descriptor: int, start: int, end: int) -> bool:
-    """Free a range of a file, which then reads as zeros. False where that is not supported."""
+def can_punch_holes(folder: Path) -> bool:
     if sys.platform != "linux":
         return False
+    import tempfile
+
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        try:
+            punch_hole(probe.fileno(), 0, 1)
+        except OSError as error:
+            if error.errno in (errno.EOPNOTSUPP, errno.ENOSYS):
+                return False
+            raise
+    return True
+
+
+def punch_hole(descriptor: int, start: int, end: int) -> None:
+    """Free a range of a file, which keeps its size and reads as zeros there. Linux only."""
     import ctypes
 
     fallocate = ctypes.CDLL(None, use_errno=True).fallocate
     fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
-    if fallocate(descriptor, _FALLOC_KEEP_SIZE_AND_PUNCH_HOLE, start, end - start) == 0:
-        return True
-    code = ctypes.get_errno()
-    if code in (errno.EOPNOTSUPP, errno.ENOSYS):
-        return False
-    raise OSError(code, os.strerror(code))
+    if fallocate(descriptor, _FALLOC_KEEP_SIZE_AND_PUNCH_HOLE, start, end - start):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def remove_tree(path: Path) -> None:

@@ -1,0 +1,137 @@
+"""An attempt's log: a plain file that someone may be appending to, read by byte offset.
+
+Capping frees the middle of the file and moves nothing, so the writer and every offset stay valid.
+A file beside the log records the cut. It is written before the bytes are freed and read after they
+are read, so a reader never takes freed bytes for output.
+"""
+
+import fcntl
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from stoker.host.files import can_punch_holes, punch_hole, write_atomically
+
+_BLOCK_BYTES = 2**16
+_COPY_BYTES = 2**20
+
+
+class Chunk(Struct, frozen=True):
+    data: bytes
+    next_offset: int
+    skipped: int = 0  # bytes of the cut that lay just before `data`
+
+
+def cap(path: Path, max_bytes: int) -> bool:
+    """Keep at most `max_bytes`, half of them from each end. Returns whether more was cut."""
+    try:
+        if path.stat().st_size <= max_bytes:
+            return False
+        descriptor = os.open(path, os.O_RDWR)
+    except FileNotFoundError:
+        return False
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False  # another process is capping it
+        if not can_punch_holes(path.parent):
+            return False
+        before = _cut_of(path)
+        cut = _next_cut(descriptor, before, max_bytes)
+        if cut != before:
+            write_atomically(_cut_file(path), b"%d %d\n" % (cut.start, cut.stop), durable=True)
+        # Even an unchanged cut: whoever recorded it may have died before freeing it.
+        punch_hole(descriptor, cut.start, cut.stop)
+        return cut != before
+    finally:
+        os.close(descriptor)
+
+
+def read(path: Path, offset: int, max_bytes: int) -> Chunk:
+    """Empty `data` with nothing `skipped` means that the log ends here, for now."""
+    position = offset
+    with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+        while True:
+            data = os.pread(file.fileno(), max_bytes, position)
+            cut = _cut_of(path)
+            if position not in cut:
+                if position < cut.start:
+                    data = data[: cut.start - position]
+                return Chunk(data, position + len(data), position - offset)
+            position = cut.stop
+    return Chunk(b"", offset)
+
+
+def tail_offset(path: Path, lines: int) -> tuple[int, int]:
+    """Where the last `lines` lines begin, and how many there are back to the start or the cut."""
+    with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+        while True:
+            floor = _cut_of(path).stop
+            offset, found = _find_tail(file.fileno(), floor, lines)
+            if _cut_of(path).stop <= offset:
+                return offset, found
+    return 0, 0
+
+
+def export(path: Path, target: Path) -> None:
+    """Copy the log as it is now, with one line in place of the cut."""
+    size = path.stat().st_size if path.exists() else 0
+    offset, at_line_start = 0, True
+    with open(target, "wb") as copy:
+        while offset < size:
+            chunk = read(path, offset, _COPY_BYTES)
+            if chunk.next_offset == offset:
+                break
+            if chunk.skipped:
+                copy.write((b"" if at_line_start else b"\n") + cut_marker(chunk.skipped))
+            copy.write(chunk.data)
+            offset, at_line_start = chunk.next_offset, chunk.data.endswith(b"\n")
+
+
+def cut_marker(skipped: int) -> bytes:
+    return f"[stoker: {skipped:,} bytes were cut here, to stay within max_log_bytes]\n".encode()
+
+
+def _cut_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.cut")
+
+
+def _cut_of(path: Path) -> range:
+    try:
+        return range(*map(int, _cut_file(path).read_bytes().split()))
+    except FileNotFoundError:
+        return range(0)
+
+
+def _next_cut(descriptor: int, cut: range, max_bytes: int) -> range:
+    """Its ends move to a line's edge where one is near. Its start, once set, stays."""
+    size = os.fstat(descriptor).st_size
+    if size - len(cut) <= max_bytes:
+        return cut
+    half = max_bytes // 2
+    reach = min(_BLOCK_BYTES, half // 2)
+    start = cut.start
+    if not cut:
+        newline = os.pread(descriptor, reach, half - reach).rfind(b"\n")
+        start = half if newline < 0 else half - reach + newline + 1
+    stop = size - max(max_bytes - start, half)
+    stop += max(0, os.pread(descriptor, reach, stop - 1).find(b"\n"))
+    return range(start, max(stop, cut.stop))
+
+
+def _find_tail(descriptor: int, floor: int, lines: int) -> tuple[int, int]:
+    size = os.fstat(descriptor).st_size
+    if lines <= 0 or size <= floor:
+        return max(size, floor), 0
+    found, end = 0, size - 1  # a newline that is the last byte begins no line
+    while end > floor:
+        start = max(floor, end - _BLOCK_BYTES)
+        block = os.pread(descriptor, end - start, start)
+        newlines = block.count(b"\n")
+        if found + newlines >= lines:
+            return start + len(block.rsplit(b"\n", lines - found)[0]) + 1, lines
+        found, end = found + newlines, start
+    return floor, found + 1

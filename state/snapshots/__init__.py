@@ -1,0 +1,1 @@
+"""Copies of workdirs and mounts as they were at submission, stored by content."""
