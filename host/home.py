@@ -12,6 +12,7 @@ class Home:
         self.config = root / "config.yaml"
         self.database = root / "state.db"
         self.secret_key = root / "secret.key"
+        self.installation = root / "installation"  # names the store that this home belongs to
         self.pid_file = root / "controllers.pid"
         self.signals = root / "signals"
         self.restarting = root / "restarting"
@@ -24,6 +25,13 @@ class Home:
         self.backends = root / "backends"  # a backend's own files, by kind
         self.run = root / "run"  # locks, heartbeats and wake-ups
         self.wake = self.run / "wake"
+        self.daemon_lock = self.run / "daemon.lock"
+        self.daemon_heartbeat = self.run / "daemon.beat"
+        self.stopped = self.run / "stopped"  # present: stopped on purpose, so it is not revived
+        self.tenant = self.run / "host"
+        self.accepted_config = self.run / "config.json"
+        self.daemon_log = self.logs / "daemon.log"
+        self.crash_log = self.logs / "crashes.log"  # what service processes print
 
     @classmethod
     def locate(cls) -> "Home":
@@ -39,6 +47,13 @@ class Home:
                 f"Cannot create {error.filename}: {error.strerror}. "
                 "Set STOKER_HOME to a folder that you can write to."
             ) from None
+
+    def controller_record(self, pid: int) -> Path:
+        """Holds the controller's identity, and is touched as its heartbeat."""
+        return self.run / f"controller-{pid}"
+
+    def controller_process_log(self, pid: int) -> Path:
+        return self.logs / f"controller-{pid}.log"
 
     def job_logs(self, job_id: int) -> Path:
         return self.logs / "jobs" / str(job_id)

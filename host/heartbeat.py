@@ -1,0 +1,33 @@
+"""Telling a hung process from a busy one, without trusting any clock's reading."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+
+def beat(path: Path) -> None:
+    with suppress(OSError):  # on a full disk the file may be missing; the judge allows for that
+        path.touch(mode=0o600)
+
+
+class HeartbeatJudge:
+    """Counts its own looks in place of time, so a stepped clock or a sleep makes nothing stale."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._last_beat: int | None = None
+        self._silent_looks = 0
+
+    def look(self) -> int:
+        """How many looks in a row have found no new beat."""
+        try:
+            latest = os.stat(self._path).st_mtime_ns
+        except OSError:
+            return 0
+        self._silent_looks = self._silent_looks + 1 if latest == self._last_beat else 0
+        self._last_beat = latest
+        return self._silent_looks
+
+
+def beat_interval(timeout: float) -> float:
+    return min(2.0, timeout / 4)

@@ -1,0 +1,62 @@
+"""Files that count only while their writer lives."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from stoker.host.identity import ProcessId
+
+# Closing any descriptor of a file drops a process's POSIX locks on it, so ours are not probed.
+_held_here: set[Path] = set()
+
+
+class HeldFile:
+    """A POSIX lock: unlike flock it can be tested without being taken, and children don't get it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor: int | None = None
+
+    def acquire(self) -> bool:
+        descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            os.lockf(descriptor, os.F_TLOCK, 0)
+        except (BlockingIOError, PermissionError):
+            os.close(descriptor)
+            return False
+        self._descriptor = descriptor
+        _held_here.add(self.path)
+        # Overwritten in place, which works on a full disk.
+        with suppress(OSError):
+            os.pwrite(descriptor, f"{ProcessId.own()!s:<80}\n".encode(), 0)
+        return True
+
+    def remove(self) -> None:
+        self.path.unlink(missing_ok=True)
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+        _held_here.discard(self.path)
+
+    def is_held(self) -> bool:
+        if self.path in _held_here:
+            return True
+        try:
+            descriptor = os.open(self.path, os.O_RDWR)
+        except FileNotFoundError:
+            return False
+        try:
+            os.lockf(descriptor, os.F_TEST, 0)
+        except (BlockingIOError, PermissionError):
+            return True
+        finally:
+            os.close(descriptor)
+        return False
+
+    def holder(self) -> ProcessId | None:
+        if self.path in _held_here:
+            return ProcessId.own()
+        if not self.is_held():
+            return None
+        holder = ProcessId.parse(self.path.read_text().strip())
+        return holder if holder and holder.is_alive() else None

@@ -1,0 +1,67 @@
+"""Starting one of our long-lived processes, and what each does first."""
+
+import logging
+import os
+import resource
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from stoker.host.home import Home
+
+if TYPE_CHECKING:
+    import subprocess
+
+_RLIMIT_LOCKS = 10  # not named by the `resource` module
+_LOG_BYTES = 10 * 2**20
+_OLD_LOGS = 3
+_NOT_INHERITED = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
+
+
+def command(module: str) -> list[str]:
+    # -P keeps the working folder off the import path.
+    return [sys.executable, "-P", "-m", module]
+
+
+def spawn(home: Home, module: str) -> "subprocess.Popen[bytes]":
+    """Start `python -m MODULE` in a session of its own, holding nothing of the caller's open."""
+    import subprocess
+
+    environ = {key: value for key, value in os.environ.items() if key not in _NOT_INHERITED}
+    environ["STOKER_HOME"] = str(home.root)
+    if "PYTHONPATH" in environ:  # its relative entries would name other folders there
+        entries = environ["PYTHONPATH"].split(os.pathsep)
+        environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, entries))
+    with home.crash_log.open("ab") as errors:
+        return subprocess.Popen(
+            command(module),
+            stdin=subprocess.DEVNULL,
+            stdout=errors,
+            stderr=errors,
+            cwd=home.root,
+            env=environ,
+            start_new_session=True,
+        )
+
+
+def settle_in(log: Path, *, echo: bool = False) -> None:
+    """Shed what was inherited from the caller, and log to a rotated file."""
+    from logging.handlers import RotatingFileHandler
+
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the loop takes it
+    # The runner marks a job's descendants through RLIMIT_LOCKS. A service that a job started
+    # must lose that mark, or it would be stopped with the job.
+    for limit in (resource.RLIMIT_NOFILE, _RLIMIT_LOCKS):
+        with suppress(ValueError, OSError):
+            hard = resource.getrlimit(limit)[1]
+            resource.setrlimit(limit, (hard, hard))
+    handlers: list[logging.Handler] = [
+        RotatingFileHandler(log, maxBytes=_LOG_BYTES, backupCount=_OLD_LOGS, encoding="utf-8")
+    ]
+    if echo:
+        handlers.append(logging.StreamHandler())
+    logging.raiseExceptions = False  # a full disk loses a log line, and nothing more
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=handlers)
+    logging.getLogger("stoker").setLevel(logging.INFO)
