@@ -1,0 +1,129 @@
+"""Jobs and tasks as plain data under SkyPilot's key names, and as a cell of the queue."""
+
+from typing import Any
+
+import msgspec
+
+from stoker.spec.resources import Accelerator, Amount, ResourceSpec
+from stoker.spec.task import GitWorkdir, JobSpec, Storage, TaskSpec
+
+_DEFAULT_DISK_GB = 256
+
+
+def describe_job(job: JobSpec) -> dict[str, Any]:
+    """Secrets are shown as they are: pass a masked job."""
+    group = {"primary_tasks": list(job.primary_tasks), "termination_delay": job.termination_delay}
+    return {
+        "name": job.name,
+        "execution": "parallel" if job.parallel else "serial",
+        **(group if job.parallel else {}),
+        "priority": job.priority,
+        "priority_class": job.priority_class,
+        "tasks": [describe_task(task) for task in job.tasks],
+        "warnings": list(job.warnings),
+    }
+
+
+def describe_task(task: TaskSpec) -> dict[str, Any]:
+    """Valid as a task file. The main keys are always there, and the rarer ones when set."""
+    workdir = task.workdir
+    rarer = {
+        "managed_secrets": list(task.managed_secrets),
+        "volumes": task.volumes,
+        "event_callback": task.event_callback,
+        "config": task.config,
+        "pool": task.pool and msgspec.structs.asdict(task.pool),
+        "service": task.service,
+        "max_wait": task.max_wait,
+        "keep_on_failure": task.keep_on_failure,
+    }
+    return {
+        "name": task.name,
+        "num_nodes": task.num_nodes,
+        "resources": _resources(task),
+        "workdir": msgspec.to_builtins(workdir) if isinstance(workdir, GitWorkdir) else workdir,
+        "file_mounts": {path: _mount(source) for path, source in task.file_mounts.items()},
+        "envs": task.envs,
+        "secrets": task.secrets,
+        "setup": task.setup,
+        "run": task.run,
+        **_those_set(rarer),
+    }
+
+
+def requested(task: TaskSpec) -> str:
+    """`1x[CPU:1+]`, `2x[A100:4][Spot]`, `1x[L4:1, A100:1]`."""
+    shapes = dict.fromkeys(
+        str(one.accelerator or one.instance_type or f"CPU:{one.cpus or '1+'}")
+        for one in task.resources
+    )
+    spot = "[Spot]" if any(one.use_spot for one in task.resources) else ""
+    return f"{task.num_nodes}x[{', '.join(shapes)}]{spot}"
+
+
+def _those_set(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value not in (None, [], {})}
+
+
+def _mount(source: str | Storage) -> Any:
+    if isinstance(source, str):
+        return source
+    url = source.source
+    if isinstance(url, str) and "://" in url and source == Storage(source=url, mode="COPY"):
+        return url
+    fields = msgspec.structs.asdict(source)
+    if isinstance(source.source, tuple):
+        fields["source"] = list(source.source)
+    return _those_set(fields)
+
+
+def _resources(task: TaskSpec) -> dict[str, Any]:
+    """With several alternatives, each is complete, and what they all share is also beside them."""
+    first, *others = alternatives = [_alternative(one) for one in task.resources]
+    resources = {
+        key: value for key, value in first.items() if all(one.get(key) == value for one in others)
+    }
+    resources["job_recovery"] = {
+        "strategy": task.recovery.strategy.value,
+        "max_restarts_on_errors": task.recovery.max_restarts_on_errors,
+        "recover_on_exit_codes": list(task.recovery.recover_on_exit_codes),
+    }
+    if others:
+        resources["ordered" if task.resources_ordered else "any_of"] = alternatives
+    return resources
+
+
+def _alternative(spec: ResourceSpec) -> dict[str, Any]:
+    per_cpu = spec.memory_gb_per_cpu
+    rarer = {
+        "instance_type": spec.instance_type,
+        "image_id": spec.image_id,
+        "ephemeral_storage": spec.ephemeral_storage_gb,
+        "disk_tier": spec.disk_tier,
+        "network_tier": spec.network_tier,
+        "local_disk": spec.local_disk,
+        "max_hourly_cost": spec.max_hourly_cost,
+        "ports": list(spec.ports),
+        "labels": spec.labels,
+        "accelerator_args": spec.accelerator_args,
+        "volumes": list(spec.volumes),
+        "autostop": spec.autostop,
+    }
+    return {
+        "infra": spec.infra,
+        "accelerators": spec.accelerator and _accelerator(spec.accelerator),
+        "cpus": _amount(spec.cpus),
+        "memory": f"{per_cpu:g}x" if per_cpu else _amount(spec.memory_gb),
+        "disk_size": spec.disk_size_gb or _DEFAULT_DISK_GB,
+        "use_spot": spec.use_spot,
+        **_those_set(rarer),
+    }
+
+
+def _accelerator(accelerator: Accelerator) -> dict[str, float]:
+    count = float(accelerator.count)
+    return {str(accelerator).rpartition(":")[0]: int(count) if count.is_integer() else count}
+
+
+def _amount(amount: Amount | None) -> str | None:
+    return None if amount is None else f"{amount.value:.10g}{'+' if amount.at_least else ''}"
