@@ -1,3 +1,71 @@
-"""stoker: managed jobs from SkyPilot task files."""
+"""stoker: managed jobs from SkyPilot task files.
+
+The SDK's names load on first use, since every stoker process imports this package.
+"""
 
 __version__ = "0.1.0"
+
+TYPE_CHECKING = False  # type checkers know the name, and `typing` is slow to import
+
+if TYPE_CHECKING:
+    from stoker import errors as errors
+    from stoker import jobs as jobs
+    from stoker.client.sdk import exceptions as exceptions
+    from stoker.client.sdk.clouds import AWS as AWS
+    from stoker.client.sdk.clouds import GCP as GCP
+    from stoker.client.sdk.clouds import SSH as SSH
+    from stoker.client.sdk.clouds import Azure as Azure
+    from stoker.client.sdk.clouds import Kubernetes as Kubernetes
+    from stoker.client.sdk.clouds import Slurm as Slurm
+    from stoker.client.sdk.dag import Dag as Dag
+    from stoker.client.sdk.exceptions import StokerWarning as StokerWarning
+    from stoker.client.sdk.resources import Resources as Resources
+    from stoker.client.sdk.results import get as get
+    from stoker.client.sdk.results import stream_and_get as stream_and_get
+    from stoker.client.sdk.task import Task as Task
+    from stoker.errors import StokerError as StokerError
+    from stoker.spec.status import AttemptStatus
+    from stoker.spec.status import ExitCode as ExitCode
+    from stoker.spec.status import Status as Status
+
+    JobStatus = AttemptStatus
+else:
+    # A module under `stoker`, and after a colon the name within it.
+    _PUBLIC = {
+        "jobs": "jobs",
+        "errors": "errors",
+        "exceptions": "client.sdk.exceptions",
+        "Task": "client.sdk.task:Task",
+        "Resources": "client.sdk.resources:Resources",
+        "Dag": "client.sdk.dag:Dag",
+        "get": "client.sdk.results:get",
+        "stream_and_get": "client.sdk.results:stream_and_get",
+        "Status": "spec.status:Status",
+        "JobStatus": "spec.status:AttemptStatus",
+        "ExitCode": "spec.status:ExitCode",
+        "StokerError": "errors:StokerError",
+        "StokerWarning": "client.sdk.exceptions:StokerWarning",
+        **{
+            cloud: f"client.sdk.clouds:{cloud}"
+            for cloud in ("AWS", "Azure", "GCP", "Kubernetes", "Slurm", "SSH")
+        },
+    }
+    _CLUSTER_CALLS = (
+        *("launch", "exec", "status", "start", "stop", "down", "autostop", "queue", "cancel"),
+        *("tail_logs", "download_logs", "job_status", "optimize", "serve"),
+    )
+    __all__ = [*_PUBLIC]
+
+    def __getattr__(name: str) -> object:
+        if name not in _PUBLIC:
+            hint = ": it has no clusters, so use stoker.jobs" if name in _CLUSTER_CALLS else ""
+            raise AttributeError(f"module 'stoker' has no attribute {name!r}{hint}")
+        from importlib import import_module
+
+        path, _, attribute = _PUBLIC[name].partition(":")
+        module = import_module(f"stoker.{path}")
+        globals()[name] = getattr(module, attribute) if attribute else module
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*_PUBLIC, "__version__"]

@@ -1,0 +1,60 @@
+"""`stoker cancel`."""
+
+import click
+
+from stoker.cli.options import JOB_ID, ineffective, output_option, refused, skypilot_config
+from stoker.cli.output import can_ask, report, report_json
+from stoker.cli.session import call
+from stoker.cli.wording import jobs_named
+from stoker.client.interface import Client
+from stoker.client.records import Cancellation
+
+ALWAYS_GRACEFUL = "there are no cached mounts to flush, and every job gets SIGTERM first"
+
+
+@click.command()
+@click.argument("job_ids", nargs=-1, type=JOB_ID, metavar="[ID]...")
+@click.option("-n", "--name", help="The one unfinished job of this name.")
+@click.option("-a", "--all", "everything", is_flag=True, help="All of your jobs.")
+@click.option("-u", "--all-users", is_flag=True, help="Everyone's jobs.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask before --all or --all-users.")
+@refused("-p", "--pool", because="stoker has no worker pools")
+@refused("--task", because="stoker cancels whole jobs")
+@ineffective("--graceful", because=ALWAYS_GRACEFUL, is_flag=True)
+@ineffective("--graceful-timeout", because=ALWAYS_GRACEFUL)
+@skypilot_config
+@output_option
+def cancel(
+    job_ids: tuple[int, ...],
+    name: str | None,
+    everything: bool,
+    all_users: bool,
+    yes: bool,
+    as_json: bool,
+) -> None:
+    """Cancel jobs, without waiting for them to stop.
+
+    If an id is unknown or the name is ambiguous, nothing is cancelled.
+    """
+    everything = everything or all_users
+    if bool(job_ids) + (name is not None) + everything != 1:
+        raise click.UsageError("Give exactly one of job ids, --name, --all or --all-users.")
+    if everything and not yes and can_ask():
+        whose = "every user's" if all_users else "all of your"
+        click.confirm(f"Cancel {whose} unfinished jobs?", abort=True, err=True)
+
+    async def request(client: Client) -> Cancellation:
+        if everything:
+            return await client.cancel_all(all_users=all_users)
+        return await client.cancel(job_ids or [await client.find(name, unique=True)])
+
+    result = call(request)
+    if as_json:
+        report_json(result)
+        return
+    if result.cancelled:
+        report(f"Cancelling {jobs_named(result.cancelled)}.")
+    if result.already_ended:
+        report(f"{jobs_named(result.already_ended).capitalize()} had already ended.")
+    if not result.cancelled and not result.already_ended:
+        report("There are no unfinished jobs to cancel.")

@@ -1,0 +1,163 @@
+"""`stoker launch`."""
+
+import os
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from stoker.cli.entrypoint import LaunchCommand, shell_text, task_file
+from stoker.cli.options import Count, harmless, output_option, refused
+from stoker.cli.output import can_ask, command_line, report, report_json, run_as_sky, say, warn
+from stoker.cli.progress import SnapshotProgress
+from stoker.cli.session import call
+from stoker.cli.task_options import FILE, overrides_from, task_options
+from stoker.cli.wording import counted, jobs_named
+from stoker.scheduler.request import FilesPlan, Launched, LaunchRequest, Plan
+
+if TYPE_CHECKING:
+    from stoker.client.interface import Client
+
+
+@click.command(cls=LaunchCommand)
+@click.argument("words", nargs=-1, required=True, type=FILE, metavar="FILE|COMMAND...")
+@click.option("-d", "--detach-run", is_flag=True, help="Print the job's id and return.")
+@click.option("--async/--no-async", "detach_too", hidden=True)
+@click.option("-y", "--yes", is_flag=True, help="Do not ask before using other machines.")
+@click.option("--dry-run", is_flag=True, help="Show the plan and launch nothing.")
+@click.option("--num-jobs", type=Count(1), default=1, metavar="N", help="Launch N copies.")
+@click.option("--idempotency-key", metavar="KEY", help="Repeating KEY returns the same jobs.")
+@click.option("-w", "--workspace", default="default", help="The workspace to record.")
+@click.option("-p", "--pool", hidden=True)
+@refused("--job-group", because="stoker cannot attach a job to a running group")
+@harmless("--no-job-group")
+@output_option
+@task_options
+def launch(
+    words: tuple[str, ...],
+    detach_run: bool,
+    detach_too: bool,
+    yes: bool,
+    dry_run: bool,
+    num_jobs: int,
+    idempotency_key: str | None,
+    workspace: str,
+    pool: str | None,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Run a task file or a command as a job, and follow its log.
+
+    \b
+      stoker launch task.yaml
+      stoker launch python train.py --lr 0.1
+      stoker launch -d -n nightly 'make data && make model'
+
+    On this machine a command runs in the current folder, and a task file in a fresh one.
+    Exits with 0 if the job succeeds, 100 if it fails and 103 if it is cancelled.
+    """
+    from stoker.spec.job_file import command_job, load_job
+
+    overrides = overrides_from(flags)
+    path = task_file(words)
+    entrypoint = path or shell_text(words)
+    if not entrypoint.strip():
+        raise click.UsageError("The command is empty.")
+    request = LaunchRequest(
+        job=load_job(Path(path), overrides) if path else command_job(entrypoint, overrides),
+        folder=os.getcwd(),
+        environ=dict(os.environ),
+        num_jobs=num_jobs,
+        pool=pool,
+        workspace=workspace,
+        entrypoint=entrypoint,
+        idempotency_key=idempotency_key,
+    )
+    if dry_run:
+        _show_plan(request, as_json)
+        return
+    confirmed = not yes and can_ask() and _confirm_other_machines(request)
+    follows = not (detach_run or detach_too) and num_jobs == 1
+
+    async def submit(client: "Client") -> int:
+        with closing(SnapshotProgress()) as progress:
+            launched = await client.launch(request, progress.update)
+        if not confirmed:
+            _say_what_differs(launched.plan)
+        _announce(launched, as_json=as_json, follows=follows)
+        if not follows:
+            return 0
+        from stoker.cli.following import follow_launch
+
+        return await follow_launch(
+            client, launched.job_ids[0], sys.stderr if as_json else sys.stdout
+        )
+
+    sys.exit(call(submit))
+
+
+def _show_plan(request: LaunchRequest, as_json: bool) -> None:
+    plan = call(lambda client: client.plan(request))
+    for warning in plan.warnings:
+        warn(warning)
+    if as_json:
+        report_json({"job_ids": [], "plan": plan})
+    else:
+        report(_plan_text(plan, request.num_jobs))
+        say("Dry run: nothing was launched.", "dim")
+
+
+def _confirm_other_machines(request: LaunchRequest) -> bool:
+    """False if there was nothing to ask: a job on this machine is no more than a command."""
+    plan = call(lambda client: client.plan(request))
+    if all(infra == "local" for task in plan.tasks for infra in task.infras):
+        return False
+    say(_plan_text(plan, request.num_jobs))
+    for warning in plan.warnings:
+        warn(warning)
+    click.confirm("Launch?", default=True, abort=True, err=True)
+    return True
+
+
+def _plan_text(plan: Plan, num_jobs: int) -> str:
+    lines = [f"{counted(num_jobs, 'job')} named {plan.name}"]
+    for task in plan.tasks:
+        lines.append(f"  Task {task.name}: {task.resources} on {', '.join(task.infras) or '-'}")
+        if task.runs_in:
+            lines.append(f"    Runs in {task.runs_in}")
+        for files in task.files:
+            lines.append(f"    Copies {files.source} to {files.destination}{_amount(files)}")
+            lines += [f"      Leaves out {entry}" for entry in files.left_out]
+    return "\n".join(lines)
+
+
+def _amount(files: FilesPlan) -> str:
+    from stoker.spec.sizes import format_size
+
+    if files.files is None or files.size is None:
+        return ""
+    return f" ({counted(files.files, 'file')}, {format_size(files.size)})"
+
+
+def _say_what_differs(plan: Plan) -> None:
+    for warning in plan.warnings:
+        warn(warning)
+    for files in {files.source: files for task in plan.tasks for files in task.files}.values():
+        left_out = f", leaving out {', '.join(files.left_out)}" if files.left_out else ""
+        say(f"Copied {files.source}{_amount(files)}{left_out}.", "dim")
+
+
+def _announce(launched: Launched, *, as_json: bool, follows: bool) -> None:
+    ids = launched.job_ids
+    if as_json:
+        report_json({"job_ids": ids})
+        sys.stdout.flush()
+    elif not follows and not sys.stdout.isatty():
+        label = "Managed Job ID: " if run_as_sky() else ""
+        report("\n".join(f"{label}{job_id}" for job_id in ids))
+    say(f"Submitted {jobs_named(ids)} ({launched.plan.name}).", "bold")
+    if not follows and sys.stderr.isatty():
+        next_step = f"logs {ids[0]}" if len(ids) == 1 else "queue"
+        say(f"To watch: {command_line(next_step)}", "dim")

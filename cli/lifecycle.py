@@ -1,0 +1,81 @@
+"""`stoker serve`, `status` and `stop`."""
+
+import sys
+
+import click
+
+from stoker.cli.options import output_option
+from stoker.cli.output import printable, report, report_fields, report_json
+from stoker.cli.session import call
+from stoker.cli.tables import report_table
+from stoker.cli.wording import tally
+from stoker.client.records import ServiceStatus
+
+
+@click.command()
+def serve() -> None:
+    """Run the service in the foreground.
+
+    Commands start it on their own when they need it; this is for systemd or a container.
+    """
+    from stoker.daemon.main import serve as run_service
+
+    sys.exit(run_service())
+
+
+@click.command()
+@output_option
+def status(as_json: bool) -> None:
+    """Show the service, its controllers and what needs attention."""
+    service = call(lambda client: client.status())
+    if as_json:
+        report_json(service)
+        return
+    report(*_headline(service))
+    report_fields(
+        {
+            "Home": service.home,
+            "Database": service.database,
+            "Started by": "systemd" if service.managed else None,
+            "Tasks": tally(service.status_counts) or "none",
+        }
+    )
+    if service.controllers:
+        report()
+        report_table(
+            ["CONTROLLER PID", "VERSION", "JOBS"],
+            [
+                {"CONTROLLER PID": each.pid, "VERSION": each.version, "JOBS": each.jobs}
+                for each in service.controllers
+            ],
+        )
+    if service.cleanups:
+        report("\nClean-ups still to be confirmed:")
+        report_table(
+            ["JOB", "INFRA", "TRIES", "ERROR"],
+            [
+                {"JOB": each.job_id, "INFRA": each.infra, "TRIES": each.tries, "ERROR": each.error}
+                for each in service.cleanups
+            ],
+        )
+    for problem in service.problems:
+        report(f"Problem: {printable(problem)}", "yellow")
+
+
+@click.command()
+def stop() -> None:
+    """Stop the service, and leave running jobs running."""
+    if call(lambda client: client.stop()):
+        report("Stopped the service. Running jobs carry on, and are adopted when it starts again.")
+    else:
+        report("The service is not running.")
+
+
+def _headline(service: ServiceStatus) -> tuple[str, str]:
+    if service.paused:
+        return "The service is paused after a restore. To continue: stoker resume", "yellow"
+    if service.daemon_pid is None:
+        return "The service is not running.", "yellow"
+    if service.restarting:
+        return f"The service is starting (pid {service.daemon_pid}).", "yellow"
+    return f"The service is running (pid {service.daemon_pid}).", "green"

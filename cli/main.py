@@ -1,0 +1,113 @@
+"""The entry point: finds the command, imports only its module, and reports its errors."""
+
+import gc
+import io
+import os
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+import stoker
+from stoker.cli.output import INTERRUPTED, PIPE_CLOSED, fail, run_as_sky
+from stoker.errors import StokerError
+
+# Each is the function of that name in a module of this package, in the order that help lists.
+COMMANDS = {
+    "launch": "launch:launch",
+    "queue": "queue:queue",
+    "show": "show:show",
+    "logs": "logs:logs",
+    "wait": "wait:wait",
+    "cancel": "cancel:cancel",
+    "download": "download:download",
+    "exec": "execute:execute",
+    "validate": "validate:validate",
+    "check": "infra:check",
+    "hosts": "infra:hosts",
+    "serve": "lifecycle:serve",
+    "status": "lifecycle:status",
+    "stop": "lifecycle:stop",
+    "completion": "completion:completion",
+}
+
+MISSING_VERBS = {
+    "pool": "stoker has no worker pools, so `pool` is not supported. Launch jobs without one.",
+    "dashboard": "stoker has no dashboard, so `dashboard` is not supported. Use `queue`.",
+}
+
+
+class Verbs(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [*COMMANDS, *self.commands]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in COMMANDS:
+            module, function = COMMANDS[cmd_name].split(":")
+            command: click.Command = getattr(import_module(f"stoker.cli.{module}"), function)
+            return command
+        if cmd_name in MISSING_VERBS and not ctx.resilient_parsing:
+            ctx.fail(MISSING_VERBS[cmd_name])
+        return self.commands.get(cmd_name)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        verb = args[0]
+        if not (verb.startswith("-") or ctx.resilient_parsing or self.get_command(ctx, verb)):
+            from difflib import get_close_matches
+
+            near = get_close_matches(verb, COMMANDS, n=1)
+            ctx.fail(f"No such command {verb!r}." + (f" Did you mean {near[0]!r}?" if near else ""))
+        return super().resolve_command(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            try:
+                return super().invoke(ctx)
+            finally:
+                sys.stdout.flush()
+        except StokerError as error:
+            fail(str(error))
+        except KeyboardInterrupt:
+            ctx.exit(INTERRUPTED)
+        except OSError as error:
+            # Python flushes once more as it exits, which must not fail again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            if isinstance(error, BrokenPipeError):
+                ctx.exit(PIPE_CLOSED)
+            fail(str(error))
+
+
+class SkyVerbs(click.Group):
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.commands and not ctx.resilient_parsing:
+            instead = f" Did you mean `sky jobs {cmd_name}`?"
+            ctx.fail(
+                f"`sky {cmd_name}` is not supported: this `sky` is stoker, which has no clusters "
+                "and takes only `sky jobs ...`."
+                + (instead if cmd_name in ("launch", "queue", "logs", "cancel") else "")
+            )
+        return self.commands.get(cmd_name)
+
+
+def root_command() -> click.Command:
+    root = (SkyVerbs if run_as_sky() else Verbs)(
+        help="Run managed jobs from SkyPilot task files, or from plain commands.",
+        commands=[Verbs("jobs", help="The same commands, as SkyPilot spells them.")],
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    return click.version_option(stoker.__version__, message="stoker %(version)s")(root)
+
+
+def main() -> None:
+    # Importing makes many objects and no garbage: collecting among them only delays the start.
+    gc.set_threshold(50_000)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    try:
+        root_command().main(prog_name="sky" if run_as_sky() else "stoker")
+    finally:
+        gc.freeze()  # and the last collection only delays the exit

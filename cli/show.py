@@ -1,0 +1,120 @@
+"""`stoker show`."""
+
+import time
+
+import click
+
+from stoker.cli.options import JOB_ID, output_option
+from stoker.cli.output import report, report_fields, report_json
+from stoker.cli.session import call
+from stoker.cli.tables import report_table
+from stoker.cli.wording import age, local_time, status_colour
+from stoker.client.interface import Client
+from stoker.client.records import AttemptRecord, JobDetail
+from stoker.spec.durations import format_duration
+
+
+@click.command()
+@click.argument("job_id", required=False, type=JOB_ID, metavar="[ID]")
+@click.option("-n", "--name", help="The newest job of this name, in place of an id.")
+@output_option
+def show(job_id: int | None, name: str | None, as_json: bool) -> None:
+    """Show a job: why it waits or how it ended, its attempts and events.
+
+    With no ID, your newest job.
+    """
+    if job_id is not None and name is not None:
+        raise click.UsageError("Give a job's id or its --name, not both.")
+
+    async def fetch(client: Client) -> JobDetail:
+        return await client.show(await client.find(name) if job_id is None else job_id)
+
+    job = call(fetch)
+    if as_json:
+        report_json(job)
+        return
+    report(f"Job {job.job_id} ({job.name}): {job.status}", status_colour(job.status))
+    report_fields(_summary(job))
+    by_task = ["TASK"] if len(job.tasks) > 1 else []
+    if by_task:
+        report()
+        _report_tasks(job)
+    if job.attempts:
+        report()
+        report_table(
+            [
+                *by_task,
+                "ATTEMPT",
+                "STATUS",
+                "INFRA",
+                "HOSTS",
+                "STARTED",
+                "DURATION",
+                "EXIT",
+                "NOTE",
+            ],
+            [_attempt_row(attempt) for attempt in job.attempts],
+            expendable=("HOSTS", "STARTED", "DURATION"),
+        )
+    report()
+    report_table(
+        ["TIME", *by_task, "STATUS", "EVENT"],
+        [
+            {"TIME": local_time(e.at), "TASK": e.task_id, "STATUS": e.status, "EVENT": e.text}
+            for e in job.events
+        ],
+    )
+
+
+def _summary(job: JobDetail) -> dict[str, object]:
+    first = job.tasks[0]
+    failure = next((task.failure_reason for task in job.tasks if task.failure_reason), None)
+    return {
+        "Details": job.details,
+        "Failure": None if failure == job.details else failure,
+        "Exit code": job.exit_code,
+        "Entrypoint": first.entrypoint,
+        "Submitted": f"{local_time(first.submitted_at)} by {first.user_name}",
+        "Requested": first.resources if len(job.tasks) == 1 else None,
+        "Priority": first.priority or None,
+        "Recoveries": sum(task.recovery_count for task in job.tasks) or None,
+        "Schedule": job.schedule_state,
+        "Git commit": first.metadata.get("git_commit"),
+        "Results": job.results,
+        "Checkpoint": job.checkpoint,
+        "Kept until": local_time(job.kept_until) if job.kept_until else None,
+    }
+
+
+def _report_tasks(job: JobDetail) -> None:
+    rows = [
+        {
+            "TASK": task.task_id,
+            "NAME": task.task_name,
+            "REQUESTED": task.resources,
+            "STATUS": task.status,
+            "EXIT": task.exit_code,
+        }
+        for task in job.tasks
+    ]
+    report_table(list(rows[0]), rows)
+
+
+def _attempt_row(attempt: AttemptRecord) -> dict[str, object]:
+    start = attempt.start_at
+    notes = [attempt.reason]
+    if attempt.cleanup_error:
+        notes.append(f"clean-up is being retried: {attempt.cleanup_error}")
+    elif attempt.status.is_terminal() and not attempt.released:
+        notes.append("its machines are still held")
+    return {
+        "TASK": attempt.task_id,
+        "ATTEMPT": attempt.number,
+        "STATUS": attempt.status,
+        "INFRA": attempt.infra,
+        "HOSTS": ", ".join(dict.fromkeys(attempt.hosts)),
+        "STARTED": start and age(start),
+        "DURATION": start and format_duration(max(0, (attempt.end_at or time.time()) - start)),
+        "EXIT": attempt.exit_code,
+        "NOTE": "; ".join(filter(None, notes)),
+    }

@@ -1,0 +1,47 @@
+"""`stoker validate`."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from stoker.cli.options import output_option
+from stoker.cli.output import report, report_json, say, warn
+from stoker.cli.task_options import FILE, overrides_from, task_options
+from stoker.cli.wording import counted
+from stoker.errors import StokerError
+from stoker.spec.describe import describe_job
+from stoker.spec.job_file import load_job
+from stoker.spec.masking import masked
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True, type=FILE, metavar="FILE...")
+@output_option
+@task_options
+def validate(paths: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+    """Check the form of task files.
+
+    No infra, local path or required variable need exist: `launch --dry-run` checks those too.
+    """
+    overrides = overrides_from(flags)
+    described = []
+    for path in paths:
+        try:
+            job = load_job(Path(path), overrides)
+        except StokerError as error:
+            say(f"Error: {error}", "red")
+            continue
+        for warning in job.warnings:
+            warn(warning)
+        described.append({"file": path, **describe_job(masked(job))})
+        if not as_json:
+            report(f"{path}: valid, {counted(len(job.tasks), 'task')}")
+    if len(described) < len(paths):
+        sys.exit(1)
+    if as_json and len(paths) == 1:
+        report_json(described[0])
+    elif as_json:
+        tasks = [{"file": job["file"], **task} for job in described for task in job["tasks"]]
+        report_json({"tasks": tasks})

@@ -1,0 +1,62 @@
+"""`stoker wait`."""
+
+import sys
+from collections import Counter
+
+import click
+
+from stoker.cli.options import JOB_ID, output_option, seconds
+from stoker.cli.output import report, report_json, say
+from stoker.cli.session import call
+from stoker.cli.wording import counted, outcome_line, status_colour, tally
+from stoker.client.interface import Client
+from stoker.client.records import Outcome
+from stoker.spec.status import ExitCode, Status
+
+# With several jobs, the first of these that any job has.
+PRECEDENCE = (ExitCode.NOT_FINISHED, ExitCode.FAILED, ExitCode.CANCELLED)
+MOST_LINES = 20
+
+
+@click.command()
+@click.argument("job_ids", nargs=-1, type=JOB_ID, metavar="[ID]...")
+@click.option("-n", "--name", help="The newest job of this name.")
+@click.option("-a", "--all", "everything", is_flag=True, help="All of your unfinished jobs.")
+@click.option("--timeout", callback=seconds, metavar="DURATION", help="Give up after 90, 5m, 2h.")
+@output_option
+def wait(
+    job_ids: tuple[int, ...],
+    name: str | None,
+    everything: bool,
+    timeout: float | None,
+    as_json: bool,
+) -> None:
+    """Wait for jobs to end.
+
+    Exits with 101 if the time ran out, else 100 if any failed, else 103 if any was cancelled.
+    """
+    if bool(job_ids) + (name is not None) + everything != 1:
+        raise click.UsageError("Give exactly one of job ids, --name or --all.")
+
+    async def until_ended(client: Client) -> list[Outcome]:
+        ids = job_ids if name is None else [await client.find(name)]
+        return await client.wait(None if everything else ids, timeout=timeout)
+
+    outcomes = call(until_ended)
+    if as_json:
+        report_json(outcomes)
+    elif not outcomes:
+        say("You have no unfinished jobs.")
+    else:
+        _report_outcomes(outcomes)
+    codes = {outcome.code for outcome in outcomes}
+    sys.exit(next((int(code) for code in PRECEDENCE if code in codes), 0))
+
+
+def _report_outcomes(outcomes: list[Outcome]) -> None:
+    many = len(outcomes) > MOST_LINES
+    listed = [each for each in outcomes if not many or each.status is not Status.SUCCEEDED]
+    for outcome in listed[:MOST_LINES]:
+        report(outcome_line(outcome), status_colour(outcome.status))
+    if many:
+        report(f"{counted(len(outcomes), 'job')}: {tally(Counter(o.status for o in outcomes))}.")

@@ -1,0 +1,1 @@
+"""The Python SDK. `stoker` and `stoker.jobs` are its public faces."""

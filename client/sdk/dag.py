@@ -1,0 +1,114 @@
+"""Tasks that run one after another, and how they become a job."""
+
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from stoker.client.sdk.documents import from_node, to_yaml
+from stoker.client.sdk.task import FilePath, Origin, Task, open_dags
+from stoker.errors import SpecError
+from stoker.spec.job_file import parse_job
+from stoker.spec.overrides import Overrides
+from stoker.spec.task import JobSpec
+from stoker.spec.text_file import read_text
+from stoker.spec.yaml_tree import parse_documents
+
+
+class Dag:
+    """A pipeline. Tasks made inside its `with` block join it, and `a >> b` orders them."""
+
+    def __init__(self, name: str | None = None) -> None:
+        self.name = name
+        self.tasks: list[Task] = []
+        self.origin: Origin | None = None
+        self._edges: set[tuple[Task, Task]] = set()
+        self._header: dict[str, Any] = {}
+
+    @classmethod
+    def from_yaml(cls, yaml_path: FilePath) -> Self:
+        """Any file that `stoker launch` takes."""
+        path = Path(yaml_path).expanduser()
+        text = read_text(path)
+        count = len(parse_job(text, str(path)).tasks)
+        documents = [from_node(node) for node in parse_documents(text, str(path))]
+        with cls() as dag:
+            for earlier, later in pairwise([Task.from_checked(d) for d in documents[-count:]]):
+                dag.add_edge(earlier, later)
+        if len(documents) > count:
+            dag._header = documents[0]
+            dag.name = dag._header.pop("name", None)
+        dag.origin = Origin(text, str(path), dag.documents())
+        return dag
+
+    def add(self, task: Task) -> None:
+        if task not in self.tasks:
+            self.tasks.append(task)
+
+    def remove(self, task: Task) -> None:
+        self.tasks.remove(task)
+        self._edges = {edge for edge in self._edges if task not in edge}
+
+    def add_edge(self, op1: Task, op2: Task) -> None:
+        """Run `op2` after `op1`."""
+        self.add(op1)
+        self.add(op2)
+        self._edges.add((op1, op2))
+
+    def documents(self) -> list[dict[str, Any]]:
+        """Those of its task file, in order."""
+        header = {"name": self.name, "execution": "serial", **self._header}
+        return [header, *(task.to_yaml_config() for task in self._chain())]
+
+    def _chain(self) -> list[Task]:
+        if not self.tasks:
+            raise SpecError(
+                "The Dag has no tasks. Make them inside its `with` block, or `add` them."
+            )
+        following = dict(self._edges)
+        later = set(following.values())
+        chain = [task for task in self.tasks if task not in later][:1]
+        while chain and chain[-1] in following and len(chain) < len(self.tasks):
+            chain.append(following[chain[-1]])
+        if len(set(chain)) < len(self.tasks) or set(pairwise(chain)) != self._edges:
+            raise SpecError("A Dag's tasks must form one chain. Join them all, as in a >> b >> c.")
+        return chain
+
+    def __enter__(self) -> Self:
+        open_dags.set((*open_dags.get(), self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        open_dags.set(open_dags.get()[:-1])
+
+    def __len__(self) -> int:
+        return len(self.tasks)
+
+    def __repr__(self) -> str:
+        return f"Dag({self.name!r}, tasks={self.tasks!r})"
+
+
+def job_of(work: Task | Dag, name: str | None) -> tuple[JobSpec, str | None]:
+    """The job, and the file or the command that it came from."""
+    if isinstance(work, Task):
+        documents, tasks = [work.to_yaml_config()], [work]
+    elif isinstance(work, Dag):
+        documents, tasks = work.documents(), work.tasks
+    else:
+        raise SpecError(
+            f"Expected a Task or a Dag, not a {type(work).__name__}. "
+            "For a file use Task.from_yaml, and for a command Task.from_command."
+        )
+    inline = {task.inline for task in tasks}
+    if len(inline) > 1:
+        raise SpecError("Either all of a Dag's tasks are made by Task.from_command, or none.")
+    origin = work.origin
+    if origin and origin.documents == documents:
+        text, filename = origin.text, origin.filename
+    else:
+        text, filename = to_yaml(documents), f"<{type(work).__name__}>"
+    job = parse_job(text, filename, Overrides(name=name))
+    if True in inline:
+        return replace(job, inline=True), job.tasks[0].run
+    return job, origin and origin.filename

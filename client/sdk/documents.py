@@ -1,0 +1,62 @@
+"""Python values to and from a task file's YAML, so that the SDK uses the one parser."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from stoker.client.sdk.clouds import Cloud
+from stoker.errors import LimitError, SpecError
+from stoker.spec.limits import MAX_DEPTH
+from stoker.spec.node import Node
+
+# Sections that the parser passes on as data; in the rest it reads each value from its text.
+DATA_SECTIONS = ("config", "experimental", "volumes", "service")
+
+
+def to_yaml(documents: list[dict[str, Any]]) -> str:
+    try:
+        return yaml.dump_all(
+            map(_plain, documents), Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True
+        )
+    except UnicodeEncodeError:
+        raise SpecError("The task holds bytes that are not UTF-8 text.") from None
+
+
+def from_node(document: Node) -> dict[str, Any]:
+    return {
+        key: node.data() if key in DATA_SECTIONS else _as_written(node)
+        for key, node in document.entries().items()
+        if not node.is_null
+    }
+
+
+def _as_written(node: Node) -> Any:
+    """A number or a boolean only where it would be written back the same: `010` stays text."""
+    if isinstance(node.value, dict):
+        return {key: _as_written(value) for key, value in node.value.items()}
+    if isinstance(node.value, list):
+        return [_as_written(item) for item in node.value]
+    if node.is_null or re.fullmatch(r"true|false|0|[1-9][0-9]*", node.value):
+        return node.data()
+    return node.value
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    if depth > MAX_DEPTH:
+        raise LimitError(f"The task is nested deeper than the limit of {MAX_DEPTH} levels.")
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth + 1) for item in value]
+    if isinstance(value, str):  # an enum's value, not its name
+        return str.__str__(value)
+    if isinstance(value, Cloud | os.PathLike) or hasattr(value, "__float__"):
+        return str(value)
+    raise SpecError(
+        f"A task cannot hold a {type(value).__name__}. Use text, numbers, lists and dicts."
+    )

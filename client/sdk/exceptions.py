@@ -1,0 +1,38 @@
+"""`stoker.exceptions`: stoker's errors, and SkyPilot's names for those that match."""
+
+from stoker.errors import (
+    AmbiguousJobError,
+    JobNotFoundError,
+    LimitError,
+    SpecError,
+    StokerError,
+    StoreError,
+    UnsatisfiableError,
+)
+from stoker.spec.status import ExitCode
+
+JobExitCode = ExitCode
+ResourcesUnavailableError = UnsatisfiableError
+
+
+class StokerWarning(UserWarning):
+    """Something asked for has no effect, or files were left out of a job."""
+
+
+class WaitTimeoutError(StokerError, TimeoutError):
+    """The job had not ended when the time ran out."""
+
+
+__all__ = [
+    "AmbiguousJobError",
+    "JobExitCode",
+    "JobNotFoundError",
+    "LimitError",
+    "ResourcesUnavailableError",
+    "SpecError",
+    "StokerError",
+    "StokerWarning",
+    "StoreError",
+    "UnsatisfiableError",
+    "WaitTimeoutError",
+]

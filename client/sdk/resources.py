@@ -1,0 +1,134 @@
+"""What a task asks of each machine."""
+
+import math
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from typing import Any
+
+import msgspec
+
+from stoker.client.sdk.clouds import Cloud
+from stoker.client.sdk.documents import to_yaml
+from stoker.errors import SpecError
+from stoker.spec.node import Node
+from stoker.spec.overrides import NO_OVERRIDES
+from stoker.spec.resource_fields import RESOURCE_KEYS
+from stoker.spec.resources import ResourceSpec
+from stoker.spec.task_resources import TaskResources, read_resources
+from stoker.spec.yaml_tree import parse_documents
+
+LOCATION = ("cloud", "region", "zone")
+
+
+class Resources:
+    """The keys of a task file's `resources`, checked at once. `copy` makes a changed one."""
+
+    def __init__(
+        self,
+        cloud: str | Cloud | None = None,
+        instance_type: str | None = None,
+        cpus: float | str | None = None,
+        memory: float | str | None = None,
+        accelerators: str | Mapping[str, float] | None = None,
+        *,
+        infra: str | None = None,
+        region: str | None = None,
+        zone: str | None = None,
+        use_spot: bool | None = None,
+        job_recovery: str | Mapping[str, Any] | None = None,
+        image_id: str | Mapping[str, str] | None = None,
+        disk_size: int | str | None = None,
+        ports: int | str | Sequence[int | str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        priority: int | None = None,
+        **others: Any,
+    ) -> None:
+        named = {key: value for key, value in locals().items() if key not in ("self", "others")}
+        given = {key: value for key, value in (named | others).items() if value is not None}
+        resources = _read(given)
+        if len(resources.alternatives) > 1:
+            raise SpecError("A Resources is one alternative. For several, use a set or a list.")
+        self._spec = resources.alternatives[0]
+        self._config = _config_of(self._spec, resources)
+
+    @staticmethod
+    def from_yaml_config(config: Mapping[str, Any] | None) -> "set[Resources] | list[Resources]":
+        """Its alternatives: a list if their order is a preference, else a set."""
+        resources = _read(config or {})
+        each = [Resources(**_config_of(spec, resources)) for spec in resources.alternatives]
+        return each if resources.ordered else set(each)
+
+    def to_yaml_config(self) -> dict[str, Any]:
+        return deepcopy(self._config)
+
+    def copy(self, **override: Any) -> "Resources":
+        """With these keys changed. None clears one."""
+        replaced = LOCATION if "infra" in override else ()
+        kept = {key: value for key, value in self._config.items() if key not in replaced}
+        return Resources(**kept | override)
+
+    @property
+    def infra(self) -> str | None:
+        return self._spec.infra
+
+    @property
+    def accelerators(self) -> dict[str, float] | None:
+        wanted = self._spec.accelerator
+        return None if wanted is None else {str(wanted).rpartition(":")[0]: wanted.count}
+
+    @property
+    def use_spot(self) -> bool:
+        return self._spec.use_spot
+
+    def __getattr__(self, key: str) -> Any:
+        """Any other key, or None if it was not given."""
+        if key.startswith("_") or key not in RESOURCE_KEYS:
+            raise AttributeError(f"Resources has no attribute {key!r}.")
+        return deepcopy(self._config.get(key))
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        if not key.startswith("_"):
+            raise AttributeError(f"A Resources cannot be changed. Use copy({key}=...).")
+        super().__setattr__(key, value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Resources) and self._config == other._config
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._config))
+
+    def __repr__(self) -> str:
+        return f"Resources({', '.join(f'{k}={v!r}' for k, v in self._config.items())})"
+
+
+def _read(config: Mapping[str, Any]) -> TaskResources:
+    (document,) = parse_documents(to_yaml([dict(config)]), "")
+    return read_resources(_placed(document), NO_OVERRIDES, [])
+
+
+def _placed(node: Node) -> Node:
+    """With no line numbers, which would be those of a file that the user never saw."""
+    node.place = "Resources"
+    if not isinstance(node.value, str):
+        for child in node.value.values() if isinstance(node.value, dict) else node.value:
+            _placed(child)
+    return node
+
+
+def _config_of(spec: ResourceSpec, shared: TaskResources) -> dict[str, Any]:
+    config: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(spec))
+    for field in ("accelerator", "memory_gb", "memory_gb_per_cpu"):
+        config.pop(field, None)
+    recovery = msgspec.json.decode(msgspec.json.encode(shared.recovery))
+    if shared.max_wait is not None:
+        recovery["max_wait"] = "never" if math.isinf(shared.max_wait) else shared.max_wait
+    per_cpu = spec.memory_gb_per_cpu
+    config |= {
+        "accelerators": spec.accelerator and str(spec.accelerator),
+        "cpus": spec.cpus and str(spec.cpus),
+        "memory": f"{per_cpu:g}x" if per_cpu else spec.memory_gb and str(spec.memory_gb),
+        "job_recovery": recovery or None,
+        "priority": shared.priority,
+        "priority_class": shared.priority_class,
+    }
+    return {key.removesuffix("_gb"): value for key, value in config.items() if value is not None}

@@ -1,0 +1,37 @@
+"""Managed jobs, with SkyPilot's `sky.jobs` calls. `stoker.jobs.aio` has them as coroutines."""
+
+from stoker.client.sdk import aio
+from stoker.client.sdk.blocking import (
+    cancel,
+    download,
+    download_logs,
+    launch,
+    queue,
+    queue_v2,
+    reserve,
+    show,
+    tail_logs,
+    wait,
+)
+from stoker.client.sdk.records import JobRecord
+from stoker.spec.status import ScheduleState, Status
+
+ManagedJobStatus = Status
+ManagedJobScheduleState = ScheduleState
+
+__all__ = [
+    "JobRecord",
+    "ManagedJobScheduleState",
+    "ManagedJobStatus",
+    "aio",
+    "cancel",
+    "download",
+    "download_logs",
+    "launch",
+    "queue",
+    "queue_v2",
+    "reserve",
+    "show",
+    "tail_logs",
+    "wait",
+]
