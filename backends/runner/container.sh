@@ -1,0 +1,131 @@
+# shellcheck shell=bash disable=SC2154,SC1090
+# `setup` and `run` in one container. This same program runs them there and writes the record;
+# the plan reaches it on stdin, so the runtime never sees the task's variables.
+
+share_with_container() { # SOURCE [TARGET]
+    if [[ $_runtime == apptainer ]]; then
+        _options+=(--bind "$1:${2:-$1}")
+    else
+        _options+=(--volume "$1:${2:-$1}")
+    fi
+}
+
+choose_container_options() {
+    local path devices
+    _options=()
+    for path in "$_program" "$_record" "${_stem%/*}" "$_checkpoint" "${_work:-$_workdir}"; do
+        share_with_container "$path"
+    done
+    for path in "${_binds[@]}"; do
+        [[ $path != /* ]] || share_with_container "$_work/.mounts/files$path" "$path"
+    done
+    # Where a scheduler does the placing, it has named the GPUs in our own environment.
+    devices=$_gpus
+    [[ $devices != inherit ]] || devices=${CUDA_VISIBLE_DEVICES-}
+    case $_runtime in
+    apptainer)
+        _options+=(--cleanenv --no-home --writable-tmpfs --pwd /)
+        [[ ! $devices ]] || _options+=(--nv --env "CUDA_VISIBLE_DEVICES=$devices")
+        return
+        ;;
+    docker) [[ ! $devices ]] || _options+=(--gpus "\"device=$devices\"") ;;
+    podman) for path in ${devices//,/ }; do _options+=(--device "nvidia.com/gpu=$path"); done ;;
+    esac
+    _options+=(--name "$_name" --interactive --network host --ipc host --entrypoint bash)
+    _options+=(--security-opt label=disable --log-driver none)
+}
+
+start_container() {
+    local variable image=$_image
+    enter_account
+    if ! _engine=$(type -P "$_runtime"); then
+        echo "stoker: $_runtime is not on PATH. Install it, or change container_runtime."
+        exit 127
+    fi
+    choose_container_options
+    if [[ $_runtime == apptainer ]]; then
+        [[ $image == /* || $image == *://* ]] || image=docker://$image
+        set -- exec "${_options[@]}" "$image" bash
+    else
+        set -- run "${_options[@]}" -- "$image"
+    fi
+    # What `stop` and `exec` need to reach the same engine.
+    {
+        declare -p _engine _runtime _options image
+        printf '_container=%q\n' "$_name"
+        for variable in PATH HOME "${!XDG_@}" "${!CONTAINERS_@}" CONTAINER_HOST \
+            DOCKER_{HOST,CONTEXT,CONFIG,CERT_PATH,TLS_VERIFY}; do
+            [[ ! ${!variable-} ]] || printf 'export %s=%q\n' "$variable" "${!variable}"
+        done
+    } >"$_stem.container" || exit
+    exec "$_engine" "$@" -p "$_program" contained < <(printf %s "$_plan")
+}
+
+run_container() {
+    run_child start_container
+    record_has exit && return
+    record "reason the container of $_image ended before its script did; the log says why"
+    record_exit $((_code ? _code : 1))
+}
+
+become_contained() {
+    load_plan
+    _base=() _binds=() _startup='' _prelude='' _python_layer='' _private_home=''
+    [[ ! $_work || $_task_sets_home ]] || export HOME=$_work
+    # Docker and Podman show the container only its own GPUs, numbered from 0.
+    [[ $_runtime == apptainer || ! $_gpus ]] || _run_env+=(CUDA_VISIBLE_DEVICES)
+}
+
+others_in_container() {
+    local path
+    for path in /proc/[0-9]*; do
+        [[ $path != /proc/1 ]] && is_running "${path#/proc/}" && return
+    done
+    return 1
+}
+
+end_contained() {
+    _interrupted=1 _noticed=1
+    if (($$ == 1)); then kill -TERM -1; elif [[ $_child ]]; then kill -TERM -- "-$_child"; fi
+}
+
+command_contained() { # with arguments: for `exec`
+    if (($#)); then
+        printf -v _plan '_public=%q' "$(cat -- "$1.plan")"
+        become_contained
+        enter run "${@:2}"
+    fi
+    _plan=$(cat)
+    _child='' _noticed='' _copier_owed='' _phase=setup
+    become_contained
+    _mark=$(ulimit -S -x)
+    exec 5>&1 2>/dev/null </dev/null
+    trap 'record_has stop || record notice; end_contained' TERM
+    run_phases
+    record_exit "$_code"
+    # The container's end would take background processes with it.
+    until [[ $_noticed ]]; do
+        sleep 86400 &
+        wait $!
+    done
+    while (($$ == 1)) && others_in_container; do sleep 0.1; done
+    return "$_code"
+}
+
+remove_container() ( # STEM GRACE
+    [[ -e $1.container ]] || exit 0
+    source "$1.container"
+    # Apptainer's processes are plain descendants.
+    [[ $_runtime != apptainer ]] || exit 0
+    timeout $(($2 + 60)) "$_engine" stop -t "$2" "$_container" >/dev/null 2>&1
+    timeout 60 "$_engine" rm --force --volumes "$_container" >/dev/null 2>&1
+    left=$(timeout 60 "$_engine" ps --all --quiet --filter "name=^$_container\$") && [[ ! $left ]]
+)
+
+exec_in_container() {
+    source "$_stem.container" || exit 125
+    if [[ $_runtime == apptainer ]]; then
+        exec "$_engine" exec "${_options[@]}" "$image" bash -p "$_program" contained "$_stem" "$@"
+    fi
+    exec "$_engine" exec --interactive "$_container" bash -p "$_program" contained "$_stem" "$@"
+}

@@ -1,0 +1,190 @@
+# shellcheck shell=bash disable=SC2154
+# Looking at and stopping ranks, from any process on their node.
+
+is_running() { # PID [TICKS]
+    read_stat "$1" || return
+    # A process whose first thread has ended shows as a zombie while the others run.
+    [[ ${_stat[0]} != [ZX] || ${_stat[17]} -gt 1 ]] && [[ ${2:-${_stat[19]}} == "${_stat[19]}" ]]
+}
+
+read_runner() { # sets _pid and _ticks; fails unless the record names a runner of this boot
+    local word boot
+    while read -r word _pid _ticks boot; do
+        [[ $word == start ]] && { [[ $boot == "$_boot" ]]; return; }
+    done <"$_record"
+    return 1
+}
+
+runner_is_alive() {
+    if [[ ! -s $_record ]]; then
+        (($(date +%s) - $(stat -c %Y -- "$_record") < _claim_seconds))
+    else
+        read_runner && is_running "$_pid" "$_ticks"
+    fi
+}
+
+command_status() {
+    local name line state
+    echo "boot $_boot"
+    for name in "${@:2}"; do
+        _record=$1/records/$name
+        if [[ ! -e $_record ]]; then
+            echo "rank $name absent"
+            continue
+        fi
+        # Liveness first: a runner that is gone by now has written all that it will.
+        state=gone
+        runner_is_alive && state=alive
+        echo "rank $name $state"
+        while IFS='' read -r line; do printf '%s\n' "$line"; done <"$_record"
+    done
+}
+
+# Fills `scripts` and `helpers` (pid -> process group) from `marks` and `runners`. A process that
+# has shed the mark still counts while its parent does and they share a session.
+find_processes() {
+    local path pid text mark grew=1
+    local -A parent=() session=() group=()
+    scripts=() helpers=()
+    for path in /proc/[0-9]*; do
+        pid=${path#/proc/} text=
+        is_running "$pid" || continue
+        parent[$pid]=${_stat[1]} group[$pid]=${_stat[2]} session[$pid]=${_stat[3]}
+        read -r -d '' text 2>/dev/null <"$path/limits"
+        mark=0
+        [[ $text =~ file\ locks\ +([0-9]+) ]] && mark=${BASH_REMATCH[1]}
+        if [[ ${marks[$mark]} == script ]]; then
+            scripts[$pid]=${_stat[2]}
+        elif [[ ${marks[$mark]} || ${runners[$pid]} == "${_stat[19]}" ]]; then
+            helpers[$pid]=${_stat[2]}
+        fi
+    done
+    while [[ $grew ]]; do
+        grew=
+        for pid in "${!parent[@]}"; do
+            path=${parent[$pid]}
+            [[ ! ${scripts[$pid]}${helpers[$pid]} && ${scripts[$path]}${helpers[$path]} ]] &&
+                [[ ${session[$pid]} == "${session[$path]}" ]] &&
+                scripts[$pid]=${group[$pid]} grew=1
+        done
+    done
+}
+
+signal_scripts() { # by group where one of them leads it, which also reaches a child just forked
+    local pid
+    for pid in "${!scripts[@]}"; do
+        if [[ ${scripts[$pid]} == "$pid" ]]; then
+            kill "-$1" -- "-$pid"
+        elif [[ ! ${scripts[${scripts[$pid]}]} ]]; then
+            kill "-$1" "$pid"
+        fi
+    done 2>/dev/null
+}
+
+read_clock() { # sets _now, in hundredths of a second
+    read -r _now _ </proc/uptime
+    _now=$((10#${_now/./}))
+}
+
+end_processes() { # GRACE
+    local -A scripts helpers
+    local warned='' empty=0 pause=1 deadline quiet_since=''
+    read_clock
+    deadline=$((_now + $1 * 100))
+    # Twice, as one pass can miss a process that forks and exits.
+    while ((empty < 2)); do
+        find_processes
+        read_clock
+        if ((${#scripts[@]} + ${#helpers[@]} == 0)); then
+            empty=$((empty + 1))
+            continue
+        fi
+        empty=0
+        if ((_now > deadline + 3000)); then
+            echo "these processes outlive KILL: ${!scripts[*]} ${!helpers[*]}" >&2
+            return 1
+        elif ((${#scripts[@]} == 0)); then
+            # Some stranger may hold the log's pipe open for good.
+            kill -CONT "${!helpers[@]}" 2>/dev/null
+            ((_now < ${quiet_since:=$_now} + 300)) || kill -KILL "${!helpers[@]}" 2>/dev/null
+        elif [[ ! $warned ]]; then
+            warned=1 quiet_since=
+            signal_scripts TERM
+            signal_scripts CONT
+        elif ((_now >= deadline)); then
+            signal_scripts KILL
+        fi
+        sleep "0.$((pause / 10))$((pause % 10))"
+        pause=$((pause < 20 ? pause * 2 : 32))
+    done
+}
+
+command_stop() {
+    local root=$1 key=$2 grace=$3 name mark failed=0
+    local -A marks=() runners=()
+    [[ -d $root/records ]] || mkdir -p -- "$root/records" || return
+    for name in "${@:4}"; do
+        _record=$root/records/$name
+        if [[ -s $_record ]] && ! runner_is_alive && record_has start && ! record_has exit; then
+            record_has stop || record vanished
+        fi
+        # On a full disk the line may not fit, but the file alone bars a start.
+        record stop || [[ -e $_record ]] || return
+        read_runner || continue
+        mark=$(((_ticks << 22 | _pid) * 2))
+        marks[$mark]=script marks[$((mark + 1))]=helper runners[$_pid]=$_ticks
+    done
+    for name in "${@:4}"; do
+        remove_container "$root/machines/$key/$name" "$grace"
+    done
+    ((${#marks[@]} == 0)) || end_processes "$grace" || failed=1
+    # Again, for one that was still being created.
+    for name in "${@:4}"; do
+        remove_container "$root/machines/$key/$name" 0 || failed=1
+    done
+    return "$failed"
+}
+
+prune_records() { # ROOT; at most once a day
+    local stamp=$1/pruned now changed path
+    printf -v now '%(%s)T' -1
+    read -r changed 2>/dev/null <"$stamp" && ((now - changed < 86400)) && return
+    echo "$now" >"$stamp"
+    printf '%s\0' "$1"/records/* | while read -r -d '' path; do
+        _record=$path
+        changed=$(stat -c %Y -- "$path") && ((now - changed > _record_seconds)) &&
+            record_has stop && ! compgen -G "$1/machines/*/${path##*/}.plan" && rm -f -- "$path"
+    done
+}
+
+command_release() {
+    local folder=$1/machines/${2:?} path names=()
+    [[ -d $folder ]] || return 0
+    for path in "$folder"/*.plan; do
+        [[ -e $path ]] && path=${path##*/} && names+=("${path%.plan}")
+    done
+    command_stop "$1" "$2" 0 "${names[@]}" || return
+    rm -rf -- "$folder" 2>/dev/null || { chmod -R u+rwX -- "$folder" && rm -rf -- "$folder"; } ||
+        return
+    prune_records "$1" </dev/null >/dev/null 2>&1 &
+}
+
+command_owned() {
+    local path
+    for path in "$1"/machines/*; do
+        [[ ! -d $path ]] || echo "${path##*/}"
+    done
+}
+
+command_exec() {
+    if ! _public=$(cat -- "$1/machines/$2/$3.plan" 2>/dev/null); then
+        echo "stoker: the attempt is not on this machine" >&2
+        return 125
+    fi
+    printf -v _plan '_public=%q' "$_public"
+    load_plan
+    shift 3
+    read_runner && ulimit -S -x $(((_ticks << 22 | _pid) * 2)) 2>/dev/null
+    [[ ! $_image ]] || exec_in_container "$@"
+    enter run "$@"
+}

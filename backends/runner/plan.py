@@ -1,0 +1,147 @@
+"""What the runner is told about one rank, and where its files must be unpacked first."""
+
+import posixpath
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+from msgspec import Struct
+
+from stoker.backends.interface import Machines, RejectedError, Workload
+from stoker.backends.runner.environment import RankVariables
+
+ContainerRuntime = Literal["docker", "podman", "apptainer"]
+HomeMode = Literal["private", "host"]
+
+WORKDIR = "sky_workdir"
+_MAX_VARIABLE_BYTES = 128 * 1024 - 1  # Linux's MAX_ARG_STRLEN
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    """Paths are absolute, and the node's."""
+
+    root: str  # the runner's own folder
+    machines: Machines
+    name: str  # from `records.rank_name`
+    rank: int
+    workload: Workload  # its `caller_env` is not read: see `base_env`
+    variables: RankVariables
+    log: str
+    checkpoint: str
+    work: str  # this rank's alone: its private home, with `sky_workdir` and the mounts in it
+    home: HomeMode = "private"
+    # False on a machine made for this job, where the backend puts each mount at its real path
+    # and `pip install` harms nobody.
+    shared_machine: bool = True
+    base_env: Mapping[str, str] = {}  # over the runner's own environment, under everything else
+    startup: bool = True  # read the account's shell start-up files
+    prelude: str | None = None
+    container_runtime: ContainerRuntime | None = None  # used if the task names an image
+
+    @property
+    def image(self) -> str | None:
+        return docker_image(self.machines) if self.container_runtime else None
+
+    @property
+    def binds(self) -> list[str]:
+        """The mounts that need a mount namespace or a container: absolute, or from the home."""
+        if not self.shared_machine:
+            return []
+        real_home = self.home == "host" and not self.image
+        paths = sorted(
+            path
+            for path in map(normal_destination, self.workload.mounts)
+            if path.startswith("/") or (real_home and path.split("/")[0] != WORKDIR)
+        )
+        return [path for path in paths if not any(path.startswith(f"{p}/") for p in paths)]
+
+    def encode(self) -> bytes:
+        """The text for the runner's stdin. Raises RejectedError for what bash cannot be given."""
+        workload, inline = self.workload, self.workload.caller_folder is not None
+        shares = self.machines.shares
+        words: dict[str, str | bool | None] = {
+            "root": self.root,
+            "key": self.machines.key,
+            "name": self.name,
+            "log": self.log,
+            "checkpoint": self.checkpoint,
+            "work": None if inline else self.work,
+            "workdir": workload.caller_folder or f"{self.work}/{WORKDIR}",
+            "private_home": not inline and self.home == "private",
+            "task_sets_home": "HOME" in workload.env,
+            "python_layer": not inline and self.shared_machine and bool(workload.setup),
+            "startup": self.startup,
+            "prelude": self.prelude,
+        }
+        if image := self.image:
+            gpus = ",".join(map(str, shares[self.rank].gpus)) if shares else "inherit"
+            words |= {"image": image, "runtime": self.container_runtime, "gpus": gpus}
+        account = {name: self.base_env[name] for name in ("PATH", "HOME") if name in self.base_env}
+        # Kept on disk, for `exec`.
+        public = [f"_{name}={_word(value)}" for name, value in words.items() if value] + [
+            _array("mounts", map(normal_destination, workload.mounts)),
+            _array("binds", self.binds),
+            _array("setup_env", _assignments(self.variables.setup) if workload.setup else ()),
+            _array("run_env", _assignments(self.variables.run)),
+            f"[[ ${{_base+set}} ]] || {_array('base', _assignments(account))}",
+        ]
+        text = "\n".join(
+            [
+                "_public=" + _word("\n".join(public)),
+                f"_run={_word(workload.run)} _setup={_word(workload.setup or '')}",
+                _array("base", _assignments(self.base_env)),
+                _array("env", _assignments(workload.env)),
+            ]
+        )
+        if "\0" in text:
+            raise RejectedError(
+                "A script, path or variable of the task holds a NUL character, which bash cannot "
+                "take. Remove it, or encode the value as base64."
+            )
+        return text.encode(errors="surrogateescape")
+
+
+def docker_image(machines: Machines) -> str | None:
+    image = machines.resources.image_id
+    if isinstance(image, dict):
+        image = image.get(machines.resources.region or "") or next(iter(image.values()), None)
+    return image.removeprefix("docker:") if image and image.startswith("docker:") else None
+
+
+def normal_destination(destination: str) -> str:
+    """A mount's destination as an absolute path, or one relative to the home."""
+    path = posixpath.normpath(
+        "." + destination[1:] if destination[:2] in ("~", "~/") else destination
+    )
+    if path.split("/")[0] == ".." or not path.strip("/"):
+        raise RejectedError(
+            f"The file mount {destination!r} would cover more than the job's own files. "
+            "Give a path under ~/, or an absolute one below /."
+        )
+    return "/" + path.lstrip("/") if path.startswith("/") else path
+
+
+def unpack_path(destination: str) -> str:
+    """Where on a shared machine a mount is unpacked, relative to `Plan.work`."""
+    path = normal_destination(destination)
+    return f".mounts/files{path}" if path.startswith("/") else path
+
+
+def _word(value: str | bool) -> str:
+    return "1" if isinstance(value, bool) else "'" + value.replace("'", "'\\''") + "'"
+
+
+def _array(name: str, values: Iterable[str]) -> str:
+    return f"_{name}=({' '.join(map(_word, values))})"
+
+
+def _assignments(variables: Mapping[str, str | None]) -> list[str]:
+    entries = [name if value is None else f"{name}={value}" for name, value in variables.items()]
+    for entry in entries:
+        if len(entry) * 4 > _MAX_VARIABLE_BYTES and (
+            len(entry.encode(errors="surrogateescape")) > _MAX_VARIABLE_BYTES
+        ):
+            raise RejectedError(
+                f"The variable {entry.partition('=')[0]} is over 128 KiB, the most that Linux "
+                "passes to a program. Put the value in a file mount."
+            )
+    return entries

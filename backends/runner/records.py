@@ -1,0 +1,128 @@
+"""Reads the ranks' records, and judges from them how an attempt stands. No I/O."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from stoker.backends.observation import Absent, Exited, Lost, Observation, Running
+from stoker.spec.status import AttemptStatus
+
+CLAIM_SECONDS = 30  # a record still empty after this long has lost its runner
+RECORD_SECONDS = 7 * 86_400  # how long a stopped attempt's record bars a late start
+
+_NOTICE = "the runner was sent SIGTERM from outside stoker"
+
+
+class Runner(Struct, frozen=True):
+    pid: int
+    ticks: int
+    boot_id: str
+
+    @property
+    def mark(self) -> int:
+        """The soft RLIMIT_LOCKS of the script's processes. The runner's own is one more."""
+        return (self.ticks << 22 | self.pid) * 2
+
+
+class Record(Struct, frozen=True):
+    runner: Runner | None = None
+    in_setup: bool = True
+    exit_code: int | None = None
+    ended_at: float | None = None
+    reason: str | None = None
+    first_event: str | None = None  # the earliest of exit, notice, stop and vanished
+    stopped: bool = False
+
+
+class RankState(Struct, frozen=True):
+    record: Record | None = None  # None: neither started nor stopped
+    alive: bool = False  # the runner, as seen before the record was read
+    rebooted: bool = False  # since the runner started
+
+
+def rank_name(attempt_key: str, rank: int) -> str:
+    return f"{attempt_key}.{rank}"
+
+
+def parse_record(text: str) -> Record:
+    """A line that a crash or a full disk cut short counts as unwritten."""
+    runner = exit_code = ended_at = reason = first_event = None
+    in_setup, stopped = True, False
+    for line in text.split("\n")[:-1]:
+        match line.split(" "):
+            case ["start", pid, ticks, boot_id] if pid.isdecimal() and ticks.isdecimal():
+                runner = Runner(int(pid), int(ticks), boot_id)
+            case ["phase", phase]:
+                in_setup = phase == "setup"
+            case ["reason", *words]:
+                reason = " ".join(words)
+            case ["exit", code, time] if code.isdecimal() and time.replace(".", "", 1).isdecimal():
+                exit_code, ended_at = int(code), float(time)
+                first_event = first_event or "exit"
+            case ["notice" | "stop" | "vanished" as event]:
+                first_event = first_event or event
+                stopped = stopped or event == "stop"
+    return Record(runner, in_setup, exit_code, ended_at, reason, first_event, stopped)
+
+
+def parse_status(output: str) -> dict[str, RankState]:
+    """What the runner's `status` printed, by rank name. A login banner before it is skipped."""
+    head, *sections = output.split("\nrank ")
+    boot_id = head.rpartition("boot ")[2].strip()
+    states = {}
+    for section in sections:
+        heading, _, text = section.partition("\n")
+        name, _, liveness = heading.partition(" ")
+        record = None if liveness == "absent" else parse_record(text + "\n")
+        rebooted = bool(record and record.runner and record.runner.boot_id != boot_id)
+        states[name] = RankState(record, liveness == "alive", rebooted)
+    return states
+
+
+def judge(ranks: Sequence[RankState]) -> Observation:
+    """The verdict on an attempt that has ended stays the same after `stop`."""
+    statuses = [_status(rank) for rank in ranks]
+    records = [rank.record or Record() for rank in ranks]
+    noticed = any(record.first_event == "notice" for record in records)
+    failed = [
+        index
+        for index, status in enumerate(statuses)
+        if status in (AttemptStatus.FAILED, AttemptStatus.FAILED_SETUP)
+    ]
+
+    # A rank often fails only because its peer is being taken away.
+    if AttemptStatus.LOST in statuses or (noticed and failed):
+        return Lost(_NOTICE if noticed else "the machine restarted")
+
+    codes = tuple(record.exit_code for record in records)
+    last_end = max((record.ended_at for record in records if record.ended_at), default=None)
+    if failed:
+        first = min(failed, key=lambda index: records[index].ended_at or 0)
+        return Exited(statuses[first], codes, records[first].ended_at, records[first].reason)
+    if AttemptStatus.FAILED_DRIVER in statuses:
+        reason = "the runner is gone and left no exit record"
+        return Exited(AttemptStatus.FAILED_DRIVER, codes, reason=reason)
+    if AttemptStatus.CANCELLED in statuses:
+        return Exited(AttemptStatus.CANCELLED, codes, last_end)
+    if AttemptStatus.INIT in statuses:
+        return Absent()
+    if all(status is AttemptStatus.SUCCEEDED for status in statuses):
+        return Exited(AttemptStatus.SUCCEEDED, codes, last_end)
+    return Running(AttemptStatus.SETTING_UP in statuses, _NOTICE if noticed else None)
+
+
+def _status(rank: RankState) -> AttemptStatus:
+    record = rank.record
+    if record is None:
+        return AttemptStatus.INIT
+    if record.first_event == "exit":
+        if record.in_setup:
+            return AttemptStatus.FAILED_SETUP
+        return AttemptStatus.FAILED if record.exit_code else AttemptStatus.SUCCEEDED
+    if rank.alive and record.exit_code is None:
+        return AttemptStatus.SETTING_UP if record.in_setup else AttemptStatus.RUNNING
+    if record.first_event == "stop":
+        return AttemptStatus.CANCELLED
+    if record.first_event == "notice" or rank.rebooted:
+        return AttemptStatus.LOST
+    return AttemptStatus.FAILED_DRIVER

@@ -1,0 +1,235 @@
+# shellcheck shell=bash disable=SC2154
+# stoker's runner: runs one rank of one attempt, at most once, and records how it went.
+# It needs Linux, bash 4.2 and coreutils. program.py joins the .sh files into one program.
+#
+# Commands, as `bash -p PROGRAM COMMAND ...`. NAME is `<attempt key>.<rank>`.
+#   start  < PLAN                 detach a runner; print `NAME started|taken|failed CAUSE`
+#   run    < PLAN                 the same in the foreground; exit with the script's code
+#   serve  < PLANS                `start` for each `<length>\n<plan>`, with no new bash
+#   status ROOT NAME...           print `boot ID`, then for each `rank NAME absent|alive|gone`
+#                                 and the lines of its record; records.py reads this
+#   stop   ROOT KEY GRACE NAME... TERM, GRACE whole seconds, KILL; 0 once nothing is left and
+#                                 the logs are whole; 1 if something would not die
+#   release ROOT KEY              stop what is left on the machines KEY, and remove their folder
+#   owned  ROOT                   print the machine keys that have a folder
+#   exec   ROOT KEY NAME ARG...   run a command in the rank's workdir, home and container
+#   probe  ROOT                   print `mounts` if private mount namespaces work here
+#
+# A PLAN is shell text made by plan.py. It holds secrets, so it travels only through pipes.
+# The backend first unpacks the workdir and mounts into the plan's `work` folder.
+#
+# Files
+#   ROOT/records/NAME             the record, which is also the start marker. It outlives
+#                                 `release`, so a late start does nothing; pruned after a week.
+#   ROOT/machines/KEY/NAME.*      scripts, Python environment, the plan without its secrets
+#
+# The runner goes on only if it creates the record (O_EXCL, which NFS honours); `stop` creates it
+# too. Then both append lines, whose order tells what caused what:
+#   start PID TICKS BOOT_ID       the runner. An empty record is one about to write this.
+#   phase setup|run
+#   notice                        the runner got TERM from outside, and passed it on
+#   reason TEXT                   what the exit code alone does not say
+#   exit CODE EPOCH_SECONDS       of the last phase; background processes live on until `stop`
+#   vanished                      `stop` found the runner gone, with no exit line
+#   stop
+#
+# Descendants are known by their soft limit on file locks, which Linux ignores but hands down:
+# (TICKS << 22 | PID) * 2 for the script's, and one more for the runner and its log copier.
+#
+# Variables that must survive the task's own begin with an underscore.
+
+read_stat() { # PID: sets _stat to the fields from the state on
+    local line=
+    read -r -d '' line 2>/dev/null <"/proc/$1/stat"
+    # shellcheck disable=SC2206
+    _stat=(${line##*) })
+    [[ $line ]]
+}
+
+load_plan() {
+    eval "$_plan"
+    eval "$_public"
+    _record=$_root/records/$_name
+    _stem=$_root/machines/$_key/$_name
+}
+
+record() {
+    printf '%s\n' "$@" >>"$_record"
+}
+
+record_exit() {
+    local now=${EPOCHREALTIME-}
+    [[ $now ]] || printf -v now '%(%s)T' -1
+    record "exit $1 ${now/,/.}"
+}
+
+record_has() {
+    local text=
+    read -r -d '' text <"$_record"
+    [[ $'\n'$text == *$'\n'"$1"* ]]
+}
+
+write_files() {
+    printf '%s\n' "$_run" >"$_stem.run" &&
+        { [[ ! $_setup ]] || printf '%s\n' "$_setup" >"$_stem.setup"; } &&
+        printf '%s\n' "$_public" >"$_stem.plan" &&
+        exec 3>>"$_log"
+}
+
+claim() { # prints the reply
+    local folder
+    if [[ ! -e $_record ]]; then
+        for folder in "${_record%/*}" "${_stem%/*}" "${_log%/*}" "$_checkpoint" "$_workdir"; do
+            [[ -d $folder ]] || mkdir -p -- "$folder"
+        done
+    fi
+    set -C
+    if ! : >"$_record"; then
+        set +C
+        if [[ -e $_record ]]; then
+            echo "$_name taken"
+        else
+            echo "$_name failed cannot create $_record"
+        fi
+        return 1
+    fi
+    set +C
+    read_stat "$BASHPID"
+    _mark=$(((_stat[19] << 22 | BASHPID) * 2))
+    ulimit -S -x $((_mark + 1))
+    _phase=run
+    [[ $_setup || $_image ]] && _phase=setup
+    if write_files && record "start $BASHPID ${_stat[19]} $_boot" "phase $_phase"; then
+        echo "$_name started"
+        return 0
+    fi
+    # No user code has run, so a later start may try again.
+    [[ -s $_record ]] || rm -f -- "$_record"
+    echo "$_name failed cannot write $_log or in $_root"
+    return 1
+}
+
+# Scripts write to a pipe (5), since `>/dev/stderr` would truncate a file. Unlike cat, tee keeps
+# reading when the disk is full. It ends when the last writer has.
+copy_log() {
+    trap '' TERM HUP INT
+    exec tee -a -- "$_log" >/dev/null 3>&- 4<&- 5>&-
+}
+
+open_log_pipe() {
+    # From bash 5.1 a here-string is a pipe that costs no process, so the copier can come later.
+    if ((BASH_VERSINFO[0] * 100 + BASH_VERSINFO[1] >= 501)) && [[ $_phase == run ]]; then
+        exec 4<<<''
+        read -r -u 4 _
+        [[ -p /proc/self/fd/4 ]] && exec 5>/proc/self/fd/4 && _copier_owed=1 && return
+    fi
+    exec 4<&- 5> >(copy_log)
+}
+
+start_copier_unless_silent() {
+    local byte=
+    exec 5>&-
+    LC_ALL=C IFS='' read -r -d '' -n 1 -t 0.05 -u 4 byte
+    case $?,$byte in
+    1,) return ;;
+    0,) printf '\0' >&3 ;;
+    *) printf %s "$byte" >&3 ;;
+    esac
+    copy_log <&4 &
+}
+
+pass_on_notice() {
+    _interrupted=1
+    [[ $_noticed ]] || record notice
+    _noticed=1
+    [[ ! $_child ]] || kill -TERM -- "-$_child"
+}
+
+run_child() { # COMMAND...: sets _code
+    if [[ $_noticed ]] || record_has stop; then
+        _code=143
+        return
+    fi
+    # Job control gives it a process group of its own, and leaves INT and QUIT as they were.
+    set -m
+    {
+        ulimit -S -x "$_mark" 2>/dev/null
+        "$@"
+    } </dev/null >&5 2>&5 3>&- 4<&- 5>&- &
+    _child=$!
+    set +m
+    [[ ! $_noticed ]] || pass_on_notice
+    [[ ! $_copier_owed ]] || start_copier_unless_silent
+    _interrupted=1
+    while [[ $_interrupted ]]; do
+        _interrupted=
+        wait "$_child"
+        _code=$?
+    done
+    _child=
+}
+
+run_phases() {
+    if [[ $_setup ]]; then
+        run_child enter setup "$BASH" "$_stem.setup"
+        ((_code == 0)) || return
+    fi
+    [[ $_phase == run ]] || record 'phase run'
+    run_child enter run "$BASH" "$_stem.run"
+}
+
+run_rank() {
+    _child='' _noticed='' _copier_owed=''
+    load_plan
+    # Whoever asked may be dead by the time of the reply.
+    trap : PIPE
+    trap '_noticed=early' TERM HUP INT
+    claim || exit 0
+    trap pass_on_notice TERM HUP INT
+    [[ $_noticed != early ]] || record notice
+    exec </dev/null >/dev/null
+    open_log_pipe
+    if [[ $_image ]]; then
+        run_container
+    else
+        run_phases
+        record_exit "$_code"
+    fi
+    exit "$_code"
+}
+
+detach_rank() {
+    set -m
+    run_rank </dev/null &
+    set +m
+    disown
+}
+
+shed_inheritance() {
+    local path fd
+    for path in "/proc/$$/fd/"*; do
+        fd=${path##*/}
+        ((fd < 3 || fd == 255)) || exec {fd}>&-
+    done
+    cd / && exec 2>/dev/null
+}
+
+serve() {
+    local _length
+    while read -r _length && IFS='' read -r -N "$_length" _plan; do
+        detach_rank
+    done
+}
+
+main() {
+    _program=$0
+    [[ $_program == /* ]] || _program=$PWD/$0
+    read -r _boot </proc/sys/kernel/random/boot_id
+    case $1 in
+    start) _plan=$(cat) && shed_inheritance && detach_rank ;;
+    run) _plan=$(cat) && shed_inheritance && run_rank ;;
+    serve) shed_inheritance && serve ;;
+    status | stop | release | owned | exec | probe | mounted | contained) "command_$1" "${@:2}" ;;
+    *) echo "unknown command: $1" >&2 && return 2 ;;
+    esac
+}
