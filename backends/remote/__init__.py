@@ -1,0 +1,1 @@
+"""What every backend shares whose nodes are reached by running bash on them."""

@@ -1,0 +1,238 @@
+"""The base of backends whose nodes run bash. docs/backends.md says how to extend it."""
+
+import asyncio
+import math
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterable, Sequence
+from contextlib import aclosing, suppress
+from functools import partial
+from pathlib import Path
+
+from stoker.backends.interface import Attempt, Backend, BackendError, Machines, Workload
+from stoker.backends.keys import key_prefix
+from stoker.backends.observation import Exited, Lost, Observation
+from stoker.backends.remote import checkpoints, results
+from stoker.backends.remote.listing import LISTING_SECONDS
+from stoker.backends.remote.node import Node, Rank, RemoteSettings
+from stoker.backends.remote.observer import Observer, ProviderView, Ready
+from stoker.backends.remote.runner_calls import runner_command
+from stoker.backends.remote.shell import MachineGoneError, call, library, open_script, run_script
+from stoker.backends.remote.status import LOG_PIECE, StatusStreams
+from stoker.backends.remote.upload import all_of, upload
+from stoker.backends.runner.environment import rank_variables
+from stoker.backends.runner.plan import Plan
+
+_KILL_SECONDS = 35  # how long the runner waits for KILL to work
+_MAX_RETRY_PAUSE = 2
+
+
+class MachinePendingError(BackendError):
+    """The provider has yet to deliver the machine, so nothing of an attempt is on it."""
+
+
+class RemoteBackend(Backend):
+    """A subclass adds `check`, `inventory`, `acquire`, `release`, `list_owned` and `node`."""
+
+    def __init__(
+        self, name: str, settings: RemoteSettings, installation: str, folder: Path
+    ) -> None:
+        super().__init__(name, settings, installation, folder)
+        self._common = settings
+        self._streams = StatusStreams()
+
+    # What a provider supplies.
+
+    @abstractmethod
+    async def node(self, machines: Machines, rank: int) -> Node:
+        """Raises MachineGoneError, MachinePendingError or, if it cannot tell, BackendError.
+
+        Most calls begin with this, so answer from memory where that is safe.
+        """
+
+    async def watch_provider(self, attempt: Attempt) -> AsyncGenerator[ProviderView, None]:
+        """Yield how the machines stand now, and again at each change. Trouble is Unknown."""
+        yield Ready()
+
+    async def confirm(self, attempt: Attempt, verdict: Exited | Lost) -> Observation:
+        """The provider's last word on an end that the records show: was it an eviction, say?
+
+        Any answer but Exited or Lost, and any BackendError, makes it be asked again.
+        """
+        return verdict
+
+    def is_cut_off(self) -> bool:
+        """Whether a node's silence may be our own fault; see `Unknown.cut_off`."""
+        return False
+
+    async def launch(self, rank: Rank, plan: bytes) -> None:
+        """Hand the plan, which holds secrets, to the installed runner. The files are in place."""
+        script = call("printf", "%s", plan.decode(errors="surrogateescape")).rstrip("\n")
+        script += " | " + call("bash", "-p", rank.node.program, "start")
+        reply = (await run_script(rank.node.processes, script)).decode(errors="replace").strip()
+        if reply not in (f"{rank.name} started", f"{rank.name} taken"):
+            cause = reply.removeprefix(f"{rank.name} failed ") or "the runner gave no answer"
+            raise BackendError(f"{rank.node.processes.name}: {cause}")
+
+    async def stop_rank(self, rank: Rank) -> None:
+        """Bar the rank's start, and end its processes."""
+        grace = math.ceil(rank.attempt.machines.stop_grace)
+        # Who is writing to the checkpoint is noted before TERM, and again just before KILL.
+        note = call("note_writers", rank.checkpoint, rank.stem).rstrip("\n") + " 2>/dev/null"
+        script = (
+            f"( {library('files')}\n{note} )\n"
+            f"exec 7> >(exec >/dev/null 2>&1\n{library('files')}\n"
+            f"read -r -t {max(grace - 0.1, 0.01)}; (($? < 128)) || {note})\n"
+        )
+        command = ("stop", rank.node.root, rank.attempt.machines.key, grace, rank.name)
+        await run_script(
+            rank.node.processes,
+            (script if rank.number == 0 else "") + runner_command(*command),
+            quiet_for=grace + _KILL_SECONDS,
+        )
+
+    # What a provider may use.
+
+    async def rank(self, attempt: Attempt, number: int) -> Rank:
+        node = await self.node(attempt.machines, number)
+        return Rank(attempt, number, node, self._common.checkpoint_dir)
+
+    async def clear_node(self, node: Node, key: str) -> None:
+        """For `release`: end what the machines still run there, and remove all but stop markers."""
+        script = runner_command("release", node.root, key)
+        await run_script(node.shell, script, quiet_for=LISTING_SECONDS)
+
+    async def keys_on_node(self, node: Node) -> set[str]:
+        """For `list_owned`: this installation's machine keys that have files there."""
+        output = await run_script(node.shell, runner_command("owned", node.root))
+        keys = output.decode(errors="replace").splitlines()
+        return {key for key in keys if key.startswith(key_prefix(self.installation))}
+
+    # The contract.
+
+    async def start(self, attempt: Attempt, workload: Workload) -> None:
+        ranks = await all_of(self.rank(attempt, n) for n in range(attempt.machines.count))
+        addresses = [rank.node.ip for rank in ranks]
+        plans = [self._plan(rank, workload, addresses) for rank in ranks]
+        texts = [plan.encode() for plan in plans]
+        await upload(ranks, plans)
+        await all_of(self.launch(rank, text) for rank, text in zip(ranks, texts, strict=True))
+
+    def _plan(self, rank: Rank, workload: Workload, addresses: Sequence[str]) -> Plan:
+        machines, node = rank.attempt.machines, rank.node
+        return Plan(
+            root=node.root,
+            machines=machines,
+            name=rank.name,
+            rank=rank.number,
+            workload=workload,
+            variables=rank_variables(machines, workload, rank.number, addresses, rank.checkpoint),
+            log=rank.log,
+            checkpoint=rank.checkpoint,
+            work=rank.work,
+            home=self._common.home,
+            shared_machine=node.shared_machine,
+            base_env=node.base_env,
+            startup=node.startup,
+            prelude=self._common.prelude,
+            container_runtime=self._common.container_runtime,
+        )
+
+    async def stop(self, attempt: Attempt) -> None:
+        async def stop_one(number: int) -> None:
+            with suppress(MachineGoneError, MachinePendingError):
+                await self.stop_rank(await self.rank(attempt, number))
+
+        await all_of(map(stop_one, range(attempt.machines.count)))
+
+    def observe(self, attempt: Attempt) -> AsyncGenerator[Observation, None]:
+        observer = Observer(
+            attempt.machines.count,
+            self._streams,
+            partial(self.rank, attempt),
+            partial(self.confirm, attempt),
+            self.is_cut_off,
+        )
+        return observer.run(self.watch_provider(attempt))
+
+    async def logs(
+        self, attempt: Attempt, rank: int, offset: int, *, follow: bool
+    ) -> AsyncGenerator[bytes, None]:
+        read = self._follow_log if follow else self._read_log
+        with suppress(MachineGoneError, MachinePendingError):
+            async with aclosing(read(attempt, rank, offset)) as pieces:
+                async for piece in pieces:
+                    yield piece
+
+    async def _read_log(
+        self, attempt: Attempt, number: int, offset: int
+    ) -> AsyncGenerator[bytes, None]:
+        rank = await self.rank(attempt, number)
+        script = call("set", "--", rank.log, offset) + (
+            "[[ -s $1 ]] || exit 0\n"
+            'left=$(($(stat -c %s -- "$1") - $2))\n'
+            '((left <= 0)) || dd "if=$1" iflag=skip_bytes,count_bytes skip=$2 count=$left bs=64K'
+        )
+        async with open_script(rank.node.shell, script) as session:
+            while piece := await session.read():
+                yield piece
+            await session.expect_success()
+
+    async def _follow_log(
+        self, attempt: Attempt, number: int, offset: int
+    ) -> AsyncGenerator[bytes, None]:
+        """Rides out trouble, which `observe` reports."""
+        urgent, pause = True, 0.05
+        while True:
+            try:
+                rank = await self.rank(attempt, number)
+                while True:
+                    piece = await self._streams.next_output(rank, offset, urgent=urgent)
+                    offset, urgent, pause = offset + len(piece), len(piece) == LOG_PIECE, 0.05
+                    if piece:
+                        yield piece
+            except MachineGoneError:
+                raise
+            except BackendError:
+                await asyncio.sleep(pause)
+                pause = min(pause * 2, _MAX_RETRY_PAUSE)
+
+    async def exec(
+        self,
+        attempt: Attempt,
+        rank: int,
+        command: Sequence[str],
+        stdin: AsyncIterable[bytes] | None = None,
+    ) -> AsyncGenerator[bytes | int, None]:
+        found = await self.rank(attempt, rank)
+        node = found.node
+        words = ("exec", node.root, attempt.machines.key, found.name, *command)
+        # The attempt may have been started by another version's runner, or by none.
+        script = (
+            f"exec 2>&1\n{call('set', '--', node.program, *words)}"
+            '[[ -s $1 ]] || for path in "${1%/*}"/runner-*.sh; do set -- "$path" "${@:2}"; done\n'
+            '[[ -s $1 ]] || { echo "stoker: the attempt is not on this machine"; exit 125; }\n'
+            'exec bash -p "$@"'
+        )
+        async with open_script(node.processes, script, stdin, quiet_for=None) as session:
+            while piece := await session.read():
+                yield piece
+            code, _ = await session.wait()
+        yield code
+
+    async def save_checkpoint(self, attempt: Attempt) -> None:
+        with suppress(MachineGoneError, MachinePendingError):
+            head = await self.rank(attempt, 0)
+            await checkpoints.save_checkpoint(head, self._common.checkpoint_settle)
+
+    async def save_results(self, attempt: Attempt, max_bytes: int) -> str | None:
+        try:
+            return await results.save_results(await self.rank(attempt, 0), max_bytes)
+        except MachinePendingError:
+            return None
+        except MachineGoneError:
+            if attempt.folders.results.exists():
+                return None
+            return "the machine was gone before its files could be copied"
+
+    async def close(self) -> None:
+        await self._streams.close()

@@ -1,0 +1,68 @@
+# shellcheck shell=bash
+# Listing and sending a folder's files. listing.py reads the records, each of which ends in NUL.
+
+LC_ALL=C
+shopt -s dotglob globstar nullglob
+
+describe() { # PATH...: one that has vanished meanwhile is left out
+    (($# == 0)) || stat --printf 'entry %f %s %.9Y %.9Z %i %n\0' -- "$@" 2>/dev/null
+}
+
+list_folder() ( # FOLDER
+    cd -- "$1" 2>/dev/null || exit 0
+    batch=()
+    for path in **; do
+        if [[ -L $path ]]; then
+            # The dot keeps a final newline in the target.
+            target=$(readlink -n -- "$path" && echo .) && printf 'link %s\0%s\0' "$path" "${target%.}"
+        elif [[ ! -r $path || -d $path && ! -x $path ]]; then
+            printf 'closed %s\0' "$path"
+        fi
+        batch+=("./$path")
+        ((${#batch[@]} < 200)) || { describe "${batch[@]}"; batch=(); }
+    done
+    describe "${batch[@]}"
+    printf 'now %s\0' "$(date +%s.%N)"
+)
+
+list_writers() { # FOLDER: the inodes in it that some process has open for writing
+    local folder line lines process descriptor name flags entries=("$1"/*)
+    ((${#entries[@]})) && folder=$(realpath -- "$1") || return 0
+    # One `ls` resolves every descriptor without touching the files, which may be on a hung mount.
+    mapfile -t lines <<<"$(QUOTING_STYLE=literal ls -lnq /proc/[0-9]*/fd/ /proc/self/fd/ 2>/dev/null)"
+    for line in "${lines[@]}"; do
+        case $line in
+        /proc/*) process=${line%/fd/:} ;;
+        l?w*" -> ${folder//[^[:print:]]/?}/"*)
+            descriptor=${line%% -> *} && descriptor=${descriptor##* }
+            while read -r name flags; do
+                [[ $name == flags: ]] || continue
+                if ((flags & 02000)); then name=appending; else name=writing; fi
+                stat -L --printf "$name %i\\0" -- "$process/fd/$descriptor"
+            done <"$process/fdinfo/$descriptor"
+            ;;
+        esac 2>/dev/null
+    done
+    return 0
+}
+
+note_writers() { # FOLDER STEM: who is about to be interrupted
+    [[ -d $1 ]] || return 0
+    { printf 'signalled %s\0' "$(date +%s.%N)" && list_writers "$1"; } >>"$2.signalled"
+}
+
+send_files() ( # FOLDER < `LENGTH PATH`..., where LENGTH is `all` unless the file may be growing
+    cd -- "$1" || exit
+    batch=()
+    flush() { ((${#batch[@]} == 0)) || cat -- "${batch[@]}"; batch=(); }
+    while IFS= read -r -d '' request; do
+        if [[ $request == all* ]]; then
+            batch+=("./${request#* }")
+            ((${#batch[@]} < 200)) || flush
+        else
+            flush
+            head -c "${request%% *}" -- "./${request#* }"
+        fi
+    done
+    flush
+)

@@ -1,0 +1,114 @@
+"""A folder on this host that is only ever replaced whole."""
+
+import asyncio
+import errno
+import fcntl
+import hashlib
+import os
+import stat
+import tarfile
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+from time import monotonic
+
+from stoker.backends.interface import BackendError
+from stoker.backends.remote.listing import Entry, in_thread, list_here
+from stoker.host.exchange import exchange
+from stoker.host.files import remove_tree, sync
+
+_LOCK_SECONDS = 60
+_PIECE = 2**18
+
+
+class HomeCopy:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.draft = path.with_name(f".{path.name}.draft")
+        self._aside = path.with_name(f".{path.name}.aside")
+
+    @asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        """Keep other processes out, and undo what a killed one left."""
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with open(self.path.with_name(f".{self.path.name}.lock"), "ab") as lock:
+                await self._lock(lock.fileno())
+                try:
+                    await in_thread(self._tidy)
+                    yield
+                finally:
+                    await in_thread(self._tidy)
+        except OSError as error:
+            raise BackendError(f"Cannot use {self.path}: {error.strerror}.") from None
+
+    async def _lock(self, descriptor: int) -> None:
+        deadline = monotonic() + _LOCK_SECONDS
+        while monotonic() < deadline:
+            try:
+                return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                await asyncio.sleep(0.05)
+        raise BackendError(f"Another copy to or from {self.path} is still under way.")
+
+    def _tidy(self) -> None:
+        if self._aside.exists() and not self.path.exists():
+            self._aside.rename(self.path)
+        remove_tree(self._aside)
+        remove_tree(self.draft)
+
+    def new_draft(self) -> None:
+        remove_tree(self.draft)
+        self.draft.mkdir()
+
+    def adopt_draft(self) -> None:
+        """Blocks. The draft is on disk before it takes the folder's place."""
+        entries = list_here(self.draft)
+        sync([self.draft, *(self.draft / path for path in entries if not entries[path].target)])
+        if not self.path.exists():
+            self.draft.rename(self.path)
+        elif not exchange(self.draft, self.path):
+            self.path.rename(self._aside)
+            self.draft.rename(self.path)
+        sync([self.path.parent])
+
+    def tar(self, entries: Mapping[str, Entry]) -> Iterator[bytes]:
+        """Keeps times to the nanosecond, by which the next save knows the unchanged files."""
+        pending = bytearray()
+        for path, entry in entries.items():
+            pending += _header(path, entry)
+            if stat.S_ISREG(entry.mode):
+                with open(self.path / path, "rb") as file:
+                    while left := entry.size - file.tell():
+                        if not (data := file.read(min(left, _PIECE))):
+                            raise OSError(errno.EIO, f"{path} was cut short meanwhile")
+                        pending += data
+                        if len(pending) >= _PIECE:
+                            yield bytes(pending)
+                            pending.clear()
+                pending += bytes(-entry.size % tarfile.BLOCKSIZE)
+        yield bytes(pending) + bytes(2 * tarfile.BLOCKSIZE)
+
+
+def tar_length(entries: Mapping[str, Entry]) -> int:
+    sizes = (entry.size for entry in entries.values() if stat.S_ISREG(entry.mode))
+    headers = sum(len(_header(path, entry)) for path, entry in entries.items())
+    return headers + sum(size + -size % tarfile.BLOCKSIZE for size in sizes) + 2 * tarfile.BLOCKSIZE
+
+
+def version_of(entries: Mapping[str, Entry]) -> str:
+    contents = sorted((os.fsencode(path), entry.content) for path, entry in entries.items())
+    return hashlib.sha256(repr(contents).encode()).hexdigest()
+
+
+def _header(path: str, entry: Entry) -> bytes:
+    header = tarfile.TarInfo(f"./{path}")
+    header.mode = entry.mode & 0o777
+    header.pax_headers = {"mtime": "{}.{:09}".format(*divmod(entry.mtime_ns, 10**9))}
+    if entry.target:
+        header.type, header.linkname = tarfile.SYMTYPE, entry.target
+    elif stat.S_ISDIR(entry.mode):
+        header.type = tarfile.DIRTYPE
+    else:
+        header.size = entry.size
+    return header.tobuf(tarfile.PAX_FORMAT)

@@ -1,0 +1,86 @@
+"""A rank's machine, and where an attempt's files lie on it."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from stoker.backends.interface import Attempt
+from stoker.backends.remote.shell import Shell
+from stoker.backends.runner.plan import WORKDIR, ContainerRuntime, HomeMode
+from stoker.backends.runner.program import program_name
+from stoker.backends.runner.records import rank_name
+
+
+class RemoteSettings(Struct, frozen=True, kw_only=True):
+    """The keys that every remote infra has. A backend's Settings extends it."""
+
+    prelude: str | None = None
+    home: HomeMode = "private"
+    container_runtime: ContainerRuntime | None = None
+    checkpoint_dir: Annotated[str, Meta(pattern="^/")] | None = None  # seen by every node
+    checkpoint_settle: Annotated[float, Meta(gt=0, le=600)] = 2  # a longer pause ends a save
+
+
+class Node(Struct, frozen=True, kw_only=True):
+    shell: Shell  # sees the rank's files
+    root: str  # absolute: stoker's folder there
+    ip: str = "127.0.0.1"  # as the other ranks reach it
+    # Set where `shell` does not see the rank's processes, as on a login node. Then the runner
+    # counts as alive until the provider says `Ready(ended=True)`.
+    compute: Shell | None = None
+    shared_machine: bool = True  # False: made for this job, so mounts go to their real paths
+    startup: bool = True  # read the account's shell start-up files
+    base_env: dict[str, str] = {}  # under the task's variables
+
+    @property
+    def processes(self) -> Shell:
+        return self.compute or self.shell
+
+    @property
+    def program(self) -> str:
+        """The runner's path, once `start` has installed it."""
+        return f"{self.root}/{program_name()}"
+
+
+class Rank(Struct, frozen=True):
+    """One rank of one attempt. All but its record lies in the folder that `release` removes."""
+
+    attempt: Attempt
+    number: int
+    node: Node
+    checkpoint_dir: str | None = None
+
+    @property
+    def name(self) -> str:
+        return rank_name(self.attempt.key, self.number)
+
+    @property
+    def record(self) -> str:
+        return f"{self.node.root}/records/{self.name}"
+
+    @property
+    def stem(self) -> str:
+        return f"{self.node.root}/machines/{self.attempt.machines.key}/{self.name}"
+
+    @property
+    def log(self) -> str:
+        return f"{self.stem}.log"
+
+    @property
+    def files(self) -> str:
+        """Appears, whole, when the upload is complete."""
+        return f"{self.stem}.files"
+
+    @property
+    def work(self) -> str:
+        return f"{self.files}/home"
+
+    @property
+    def workdir(self) -> str:
+        return f"{self.work}/{WORKDIR}"
+
+    @property
+    def checkpoint(self) -> str:
+        if self.checkpoint_dir:
+            return f"{self.checkpoint_dir.rstrip('/')}/{self.attempt.checkpoint_name}"
+        return f"{self.files}/checkpoint"

@@ -1,0 +1,169 @@
+"""Joins what the provider says of the machines with what the runners have recorded."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from functools import partial
+
+from msgspec import Struct, structs
+
+from stoker.backends.interface import BackendError
+from stoker.backends.observation import (
+    Absent,
+    Exited,
+    Lost,
+    Observation,
+    Pending,
+    Running,
+    Unknown,
+)
+from stoker.backends.remote.node import Rank
+from stoker.backends.remote.shell import MachineGoneError
+from stoker.backends.remote.status import StatusStreams
+from stoker.backends.runner.records import RankState, judge
+
+_RETRY_PAUSE = 0.5
+
+
+class Ready(Struct, frozen=True):
+    """The provider has delivered the machines, so the runners' records tell the rest."""
+
+    notice: str | None = None  # it has said that it is taking them
+    ended: bool = False  # none of their processes is left; only for nodes with `compute`
+
+
+# Pending, Lost and Exited are passed on as they are. Unknown counts only if the nodes are silent.
+ProviderView = Ready | Pending | Lost | Exited | Unknown
+
+
+class Observer:
+    """Serves one call of `observe`."""
+
+    def __init__(
+        self,
+        count: int,
+        streams: StatusStreams,
+        find_rank: Callable[[int], Awaitable[Rank]],
+        confirm: Callable[[Exited | Lost], Awaitable[Observation]],
+        cut_off: Callable[[], bool],
+    ) -> None:
+        self._count = count
+        self._streams = streams
+        self._find_rank = find_rank
+        self._confirm = confirm
+        self._cut_off = cut_off
+        self._view: ProviderView | None = None
+        self._ended = False
+        self._states: dict[int, RankState | BackendError] = {}
+        self._watchers: list[asyncio.Task[None]] = []
+        self._changed = asyncio.Event()
+        self._fault: BaseException | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._outcome: Exited | Lost | None = None
+
+    async def run(
+        self, views: AsyncGenerator[ProviderView, None]
+    ) -> AsyncGenerator[Observation, None]:
+        self._spawn(self._follow_provider(views))
+        last = None
+        try:
+            while True:
+                await self._changed.wait()
+                self._changed.clear()
+                if self._fault:
+                    raise self._fault
+                observation = await self._conclude()
+                if observation is not None and observation != last:
+                    last = observation
+                    yield observation
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _spawn(self, work: Awaitable[None]) -> asyncio.Task[None]:
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and task.exception():
+            self._fault = task.exception()
+            self._changed.set()
+
+    async def _follow_provider(self, views: AsyncGenerator[ProviderView, None]) -> None:
+        async with aclosing(views):
+            async for view in views:
+                self._view = view
+                has_ended = isinstance(view, Ready) and view.ended and not self._ended
+                # Only records read after the end show whether the runner left an exit line.
+                if has_ended or not isinstance(view, Ready | Unknown):
+                    self._ended |= has_ended
+                    for watcher in self._watchers:
+                        watcher.cancel()
+                    self._watchers, self._states = [], {}
+                if isinstance(view, Ready | Unknown) and not self._watchers:
+                    self._watchers = [
+                        self._spawn(self._watch(number, self._states))
+                        for number in range(self._count)
+                    ]
+                self._changed.set()
+
+    async def _watch(self, number: int, states: dict[int, RankState | BackendError]) -> None:
+        def note(rank: Rank | None, state: RankState | BackendError) -> None:
+            if rank and rank.node.compute and isinstance(state, RankState):
+                state = structs.replace(state, alive=not self._ended)
+            states[number] = state
+            self._changed.set()
+
+        while True:
+            try:
+                rank = await self._find_rank(number)
+            except BackendError as error:
+                note(None, error)
+                await asyncio.sleep(_RETRY_PAUSE)
+            else:
+                with self._streams.watch(rank, partial(note, rank)):
+                    await asyncio.Event().wait()
+
+    async def _conclude(self) -> Observation | None:
+        if self._outcome:
+            return self._outcome
+        observation = self._view
+        if isinstance(observation, Ready | Unknown):
+            observation = self._from_nodes(observation)
+            if isinstance(observation, Exited | Lost):
+                try:
+                    observation = await self._confirm(observation)
+                except BackendError as error:
+                    observation = Unknown(str(error), self._cut_off())
+                if not isinstance(observation, Exited | Lost):
+                    asyncio.get_running_loop().call_later(_RETRY_PAUSE, self._changed.set)
+        # What happens to the machines after the end does not change it.
+        if isinstance(observation, Exited | Lost):
+            self._outcome = observation
+        return observation
+
+    def _from_nodes(self, view: Ready | Unknown) -> Observation | None:
+        states = [self._states.get(number) for number in range(self._count)]
+        known = [state for state in states if isinstance(state, RankState)]
+        troubles = [state for state in states if isinstance(state, BackendError)]
+        for trouble in troubles:
+            if isinstance(trouble, MachineGoneError):
+                return Lost(str(trouble))
+        verdict = judge(known) if known else None
+        if isinstance(verdict, Lost):
+            return verdict
+        if troubles:
+            return view if isinstance(view, Unknown) else Unknown(str(troubles[0]), self._cut_off())
+        if len(known) < self._count:
+            return view if isinstance(view, Unknown) else None
+        if isinstance(view, Unknown):
+            return view if isinstance(verdict, Absent) else verdict
+        if isinstance(verdict, Absent) and self._ended:
+            return Lost("the machines were given up before the attempt had started")
+        if isinstance(verdict, Running) and view.notice:
+            return Running(verdict.in_setup, view.notice)
+        return verdict

@@ -1,0 +1,14 @@
+"""Scripts that use the runner on a node where it may not be installed, or the disk may be full."""
+
+from stoker.backends.remote.shell import call
+from stoker.backends.runner.program import program_text
+
+
+def runner_functions() -> str:
+    """The program without the last line, which would run it."""
+    return program_text().rstrip().rpartition("\n")[0] + "\n"
+
+
+def runner_command(*words: object) -> str:
+    """One of the commands that runner.sh lists, other than those that start something."""
+    return runner_functions() + call("main", *words)

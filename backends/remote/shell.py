@@ -1,0 +1,220 @@
+"""The one thing that a transport has to offer, and bash scripts run on top of it."""
+
+import asyncio
+import os
+import shlex
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import cache
+from importlib.resources import files
+from time import monotonic
+
+from stoker.backends.interface import BackendError
+
+# Follows whatever the account's start-up files print.
+_GREETING = b"\x01stoker\x01"
+_MAX_NOISE = 2**20
+
+
+class MachineGoneError(BackendError):
+    """The provider has confirmed that the machine no longer exists. Silence is not that."""
+
+
+class ScriptError(BackendError):
+    """A script ran on the node, and failed."""
+
+    def __init__(self, node: str, code: int, complaint: str) -> None:
+        super().__init__(f"{node}: {complaint or f'a command exited with {code}'}")
+        self.code = code
+        self.complaint = complaint
+
+
+class Process(ABC):
+    """A command running on a node. Trouble is raised as BackendError; callers set time limits."""
+
+    @abstractmethod
+    async def write(self, data: bytes) -> None:
+        """Send to its stdin, waiting while it is not taking more."""
+
+    @abstractmethod
+    async def end_input(self) -> None: ...
+
+    @abstractmethod
+    async def read(self) -> bytes:
+        """The next piece of its stdout, or b"" at the end. Cancelling it must lose nothing."""
+
+    @abstractmethod
+    async def wait(self) -> tuple[int, bytes]:
+        """Its exit code and stderr, once `read` has ended. Raises if no code arrived."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Let go of it, ended or not, without waiting on the network. Never raises."""
+
+
+class Shell(ABC):
+    """A way to one node group: an SSH host, a login node, a pod."""
+
+    name: str  # for messages; shells of one name share one status stream
+    patience: float = 30  # seconds without a byte in either direction before a call fails
+
+    @abstractmethod
+    async def spawn(self, argv: list[str]) -> Process:
+        """Run a short command that holds no secret, with no terminal."""
+
+    def silence(self, seconds: float) -> BackendError:
+        """The error for a node that has stopped answering."""
+        return BackendError(f"{self.name} did not answer for {seconds:g} s.")
+
+
+class Session:
+    """A running script."""
+
+    def __init__(self, shell: Shell, process: Process, patience: float | None) -> None:
+        self._shell = shell
+        self._process = process
+        self._patience = patience
+        self._moved_at = monotonic()
+        self._unread = b""
+
+    async def write(self, data: bytes) -> None:
+        await self._process.write(data)
+        self._moved_at = monotonic()
+
+    async def read(self) -> bytes:
+        """The next piece of its stdout, or b"" at the end."""
+        if self._unread:
+            data, self._unread = self._unread, b""
+            return data
+        return await self._receive(self._patience)
+
+    async def read_rest(self, max_bytes: int) -> bytes:
+        """The rest of its stdout. Raises ScriptError unless it then exits with 0."""
+        output = bytearray()
+        while data := await self.read():
+            output += data
+            if len(output) > max_bytes:
+                raise BackendError(f"{self._shell.name} sent more than {max_bytes} bytes.")
+        await self.expect_success()
+        return bytes(output)
+
+    def unread(self, data: bytes) -> None:
+        self._unread = data + self._unread
+
+    async def wait(self) -> tuple[int, str]:
+        try:
+            async with asyncio.timeout(self._shell.patience):
+                code, stderr = await self._process.wait()
+        except TimeoutError:
+            raise self._shell.silence(self._shell.patience) from None
+        return code, stderr[-2000:].decode(errors="replace").strip()
+
+    async def expect_success(self) -> None:
+        code, complaint = await self.wait()
+        if code:
+            raise ScriptError(self._shell.name, code, complaint)
+
+    async def skip_greeting(self) -> None:
+        noise = b""
+        while _GREETING not in noise:
+            data = await self._receive(self._shell.patience)
+            if not data:
+                await self.expect_success()
+            if not data or len(noise) > _MAX_NOISE:
+                raise BackendError(f"{self._shell.name} did not run bash; it said {noise[-200:]!r}")
+            noise += data
+        self._unread = noise.partition(_GREETING)[2]
+
+    async def _receive(self, patience: float | None) -> bytes:
+        if patience is None:
+            return await self._process.read()
+        left = patience
+        while left > 0:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(left):
+                    return await self._process.read()
+            left = self._moved_at + patience - monotonic()  # a long upload is not silence
+        raise self._shell.silence(patience)
+
+
+@asynccontextmanager
+async def open_script(
+    shell: Shell,
+    script: str,
+    stdin: AsyncIterable[bytes] | None = None,
+    *,
+    quiet_for: float | None = 0,
+) -> AsyncIterator[Session]:
+    """Run a script, which travels through stdin and so may hold secrets.
+
+    Its work may keep it quiet for `quiet_for` seconds beyond the shell's patience; None is for
+    ever. `stdin` is fed to it in the background. Leaving the block hangs up.
+    """
+    text = b"printf '\\1stoker\\1'\n" + os.fsencode(script)
+    # A script that arrives cut short fails the `read`, so none of it runs.
+    loader = f'LC_ALL=C read -r -N {len(text)} script && eval "$script"'
+    try:
+        async with asyncio.timeout(shell.patience):
+            process = await shell.spawn(["bash", "--norc", "-c", loader, "stoker"])
+    except TimeoutError:
+        raise shell.silence(shell.patience) from None
+    session = Session(shell, process, None if quiet_for is None else shell.patience + quiet_for)
+    feeder = asyncio.create_task(_feed(session, process, text, stdin))
+    try:
+        await session.skip_greeting()
+        yield session
+    except BackendError:
+        # The source of stdin failed first, and the script's complaint is only the echo of that.
+        if feeder.done() and (cause := feeder.exception()):
+            raise cause from None
+        raise
+    else:
+        if feeder.done():
+            feeder.result()
+    finally:
+        feeder.cancel()
+        await process.close()
+        await asyncio.gather(feeder, return_exceptions=True)
+
+
+async def _feed(
+    session: Session, process: Process, script: bytes, stdin: AsyncIterable[bytes] | None
+) -> None:
+    # A failed write means that the script or the connection has ended, which the reader reports.
+    try:
+        await session.write(script)
+        if stdin is not None:
+            async for data in stdin:
+                await session.write(data)
+        await process.end_input()
+    except BackendError:
+        return
+    except Exception:
+        with suppress(BackendError):
+            await process.end_input()
+        raise
+
+
+async def run_script(
+    shell: Shell,
+    script: str,
+    stdin: AsyncIterable[bytes] | None = None,
+    *,
+    quiet_for: float = 0,
+    max_bytes: int = 2**28,
+) -> bytes:
+    """The script's stdout. Raises ScriptError unless it exits with 0."""
+    async with open_script(shell, script, stdin, quiet_for=quiet_for) as session:
+        return await session.read_rest(max_bytes)
+
+
+def call(*words: object) -> str:
+    """A line of bash in which every word is plain text."""
+    return shlex.join(map(str, words)) + "\n"
+
+
+@cache
+def library(name: str) -> str:
+    """The functions of one of this package's bash files."""
+    return (files("stoker.backends.remote") / f"{name}.sh").read_text()

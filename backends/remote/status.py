@@ -1,0 +1,148 @@
+"""One stream per node group that carries the state and the new output of every rank on it."""
+
+import asyncio
+import itertools
+import os
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
+
+from msgspec import Struct, structs
+
+from stoker.backends.interface import BackendError
+from stoker.backends.remote.node import Rank
+from stoker.backends.remote.runner_calls import runner_functions
+from stoker.backends.remote.shell import Shell, call, library, open_script
+from stoker.backends.runner.records import RankState, parse_status
+
+LOG_PIECE = 2**18
+_LINGER = 10  # seconds that an unused stream waits for the next job
+_MAX_RETRY_PAUSE = 5
+
+
+class _Request(Struct):
+    words: tuple[object, ...]  # the function of status.sh, and its arguments after the id
+    answer: Callable[[bytes | BackendError], None]
+
+
+class StatusStreams:
+    def __init__(self) -> None:
+        self._streams: dict[str, _Stream] = {}
+
+    @contextmanager
+    def watch(
+        self, rank: Rank, on_change: Callable[[RankState | BackendError], None]
+    ) -> Iterator[None]:
+        """Report the rank's state as read after this call, then every change and all trouble."""
+        visible = rank.node.compute is None
+
+        def answer(reply: bytes | BackendError) -> None:
+            if isinstance(reply, BackendError):
+                on_change(reply)
+                return
+            # The parser takes the last line for whole, so one that is being written is dropped.
+            state = parse_status(reply.decode(errors="replace").rpartition("\n")[0])["it"]
+            on_change(state if visible else structs.replace(state, rebooted=False))
+
+        request = _Request(("watch", rank.record, "1" if visible else ""), answer)
+        with self._stream(rank.node.shell).asking(request):
+            yield
+
+    async def next_output(self, rank: Rank, offset: int, *, urgent: bool) -> bytes:
+        """Wait for the log to grow past `offset`. Unless `urgent`, it is read with the others."""
+        reply: asyncio.Future[bytes | BackendError] = asyncio.get_running_loop().create_future()
+        words = ("follow", rank.log, offset, "1" if urgent else "")
+        request = _Request(words, lambda value: None if reply.done() else reply.set_result(value))
+        with self._stream(rank.node.shell).asking(request):
+            output = await reply
+        if isinstance(output, BackendError):
+            raise output.with_traceback(None)
+        return output
+
+    async def close(self) -> None:
+        tasks = [stream.task for stream in self._streams.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _stream(self, shell: Shell) -> "_Stream":
+        stream = self._streams.get(shell.name)
+        if stream is None or stream.task.done() or stream.task.cancelling():
+            self._streams = {name: s for name, s in self._streams.items() if not s.task.done()}
+            stream = self._streams[shell.name] = _Stream(shell)
+        stream.shell = shell
+        return stream
+
+
+class _Stream:
+    def __init__(self, shell: Shell) -> None:
+        self.shell = shell
+        self._ids = itertools.count(1)
+        self._requests: dict[int, _Request] = {}
+        self._unsent: list[str] = []
+        self._wanted = asyncio.Event()
+        self._ending: asyncio.TimerHandle | None = None
+        self._failures = 0
+        self.task = asyncio.create_task(self._keep_connected())
+
+    @contextmanager
+    def asking(self, request: _Request) -> Iterator[None]:
+        if self._ending:
+            self._ending.cancel()
+        number = next(self._ids)
+        self._requests[number] = request
+        self._send(request.words[0], number, *request.words[1:])
+        try:
+            yield
+        finally:
+            del self._requests[number]
+            self._send("forget", number)
+            if not self._requests:
+                self._ending = asyncio.get_running_loop().call_later(_LINGER, self.task.cancel)
+
+    def _send(self, *words: object) -> None:
+        self._unsent.append(f" {call(*words)}\0")
+        self._wanted.set()
+
+    async def _calls(self) -> AsyncIterator[bytes]:
+        self._unsent.clear()
+        for number, request in self._requests.items():
+            self._send(request.words[0], number, *request.words[1:])
+        while True:
+            await self._wanted.wait()
+            self._wanted.clear()
+            unsent, self._unsent = self._unsent, []
+            yield os.fsencode("".join(unsent))
+
+    async def _keep_connected(self) -> None:
+        while True:
+            try:
+                await self._listen()
+            except Exception as error:  # whatever a transport raises, watchers must hear of it
+                if not isinstance(error, BackendError):
+                    error = BackendError(f"{self.shell.name}: {error!r}")
+                for request in list(self._requests.values()):
+                    request.answer(error)
+            if not self._requests:
+                return
+            self._failures += 1
+            await asyncio.sleep(min(0.025 * 2 ** min(self._failures, 10), _MAX_RETRY_PAUSE))
+
+    async def _listen(self) -> None:
+        boundary = os.urandom(16).hex()
+        heartbeat = int(self.shell.patience * 100 / 6)
+        script = (
+            f"{runner_functions()}{library('status')}"
+            f"boundary={boundary} piece={LOG_PIECE} heartbeat={heartbeat}\nserve_status"
+        )
+        async with open_script(self.shell, script, self._calls()) as session:
+            unread = b""
+            while data := await session.read():
+                self._failures = 0
+                *reports, unread = (unread + data).split(boundary.encode())
+                if len(unread) > 4 * LOG_PIECE:
+                    break
+                for report in reports:
+                    number, _, body = report.partition(b"\n")
+                    if request := self._requests.get(int(number)):
+                        request.answer(body)
+        raise BackendError(f"The connection to {self.shell.name} ended.")

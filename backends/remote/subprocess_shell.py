@@ -1,0 +1,87 @@
+"""A shell on this very host, such as a login node that the service runs on."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Mapping
+from contextlib import suppress
+
+from stoker.backends.interface import BackendError
+from stoker.backends.remote.shell import Process, Shell
+
+_PIECE = 2**18
+
+
+class SubprocessShell(Shell):
+    def __init__(self, name: str, env: Mapping[str, str]) -> None:
+        """`env` is all that scripts see: the service's own environment must not reach a job."""
+        self.name = name
+        self._env = dict(env)
+
+    async def spawn(self, argv: list[str]) -> Process:
+        pipe = asyncio.subprocess.PIPE
+        try:
+            child = await asyncio.create_subprocess_exec(
+                *argv,
+                stdin=pipe,
+                stdout=pipe,
+                stderr=pipe,
+                env=self._env,
+                cwd="/",
+                start_new_session=True,
+                limit=_PIECE,
+            )
+        except OSError as error:
+            raise BackendError(f"{self.name}: cannot run {argv[0]}: {error.strerror}") from None
+        return _Child(self.name, child)
+
+
+class _Child(Process):
+    def __init__(self, name: str, child: asyncio.subprocess.Process) -> None:
+        assert child.stdin and child.stdout and child.stderr
+        self._name = name
+        self._child = child
+        self._stdin = child.stdin
+        self._stdout = child.stdout
+        self._stderr = asyncio.create_task(_read_tail(child.stderr))
+
+    async def write(self, data: bytes) -> None:
+        try:
+            if self._stdin.is_closing():
+                raise BrokenPipeError
+            self._stdin.write(data)
+            await self._stdin.drain()
+        except OSError:
+            raise BackendError(f"{self._name}: the command stopped taking input.") from None
+
+    async def end_input(self) -> None:
+        self._stdin.close()
+
+    async def read(self) -> bytes:
+        return await self._stdout.read(_PIECE)
+
+    async def wait(self) -> tuple[int, bytes]:
+        code = await self._child.wait()
+        return code if code >= 0 else 128 - code, await asyncio.shield(self._stderr)
+
+    async def close(self) -> None:
+        if self._child.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._child.pid, signal.SIGKILL)
+        self._stdin.close()
+        try:
+            # asyncio closes the pipes only once they have been read to their end.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    while await self.read():
+                        pass
+                    await self.wait()
+        finally:
+            self._stderr.cancel()
+
+
+async def _read_tail(stream: asyncio.StreamReader) -> bytes:
+    tail = b""
+    while data := await stream.read(_PIECE):
+        tail = (tail + data)[-4096:]
+    return tail

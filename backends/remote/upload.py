@@ -1,0 +1,132 @@
+"""Puts the runner, the workdir, the mounts and the checkpoint on an attempt's nodes."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Sequence
+from itertools import chain
+from typing import TypeVar
+
+from stoker.backends.interface import RejectedError
+from stoker.backends.remote.home_copy import HomeCopy, tar_length, version_of
+from stoker.backends.remote.listing import LISTING_SECONDS, in_thread, list_here
+from stoker.backends.remote.node import Rank
+from stoker.backends.remote.shell import ScriptError, call, library, run_script
+from stoker.backends.runner.plan import WORKDIR, Plan, normal_destination, unpack_path
+from stoker.backends.runner.program import program_text
+
+# Exit codes of upload.sh.
+_NEEDLESS = 3
+_THROUGH_LINK = 4
+_CANNOT_PLACE = 5
+
+_T = TypeVar("_T")
+
+
+async def all_of(calls: Iterable[Awaitable[_T]]) -> list[_T]:
+    """Run them together, and let all finish before the first error is raised."""
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    values = []
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+        values.append(result)
+    return values
+
+
+async def upload(ranks: Sequence[Rank], plans: Sequence[Plan]) -> None:
+    """Safe to repeat, to race and to kill."""
+    stages = [_Stage(rank, plan) for rank, plan in zip(ranks, plans, strict=True)]
+    copy = HomeCopy(ranks[0].attempt.folders.checkpoint)
+    if copy.path.parent.exists():
+        async with copy.held():
+            if entries := await in_thread(list_here, copy.path):
+                if ranks[0].checkpoint_dir:
+                    length = await in_thread(tar_length, entries)
+                    await stages[0].seed(version_of(entries), length, copy.tar(entries))
+                else:
+                    await all_of(s.unpack("checkpoint", ".", copy.tar(entries)) for s in stages)
+    await all_of(stage.finish() for stage in stages)
+
+
+class _Stage:
+    def __init__(self, rank: Rank, plan: Plan) -> None:
+        self._rank = rank
+        self._plan = plan
+        self._path = f"{rank.stem}.stage.{os.urandom(6).hex()}"
+        self._opening = "make_stage\n"  # only once, so that a stage removed meanwhile is noticed
+        self._needless = False
+
+    async def unpack(self, folder: str, name: str, archive: Iterator[bytes]) -> None:
+        if self._needless:
+            return
+        opening, self._opening = self._opening, ""
+        try:
+            await self._run(opening + call("unpack", folder, name), archive)
+        except ScriptError as error:
+            if error.code == _THROUGH_LINK:
+                raise RejectedError(
+                    f"The file mount at {name!r} lies behind a link that leads out of the job's "
+                    "files. Mount it elsewhere, or remove the link."
+                ) from None
+            if error.code != _NEEDLESS:
+                raise
+            self._needless = True
+
+    async def seed(self, version: str, length: int, archive: Iterator[bytes]) -> None:
+        script = call("seed_shared", self._rank.checkpoint, version, length)
+        try:
+            await self._run(script, chain(archive, [b"."]))
+        except ScriptError as error:
+            if error.code != _NEEDLESS:
+                raise
+
+    async def finish(self) -> None:
+        workload = self._plan.workload
+        trees = {WORKDIR: workload.workdir} if workload.workdir else {}
+        mounts = [(unpack_path(path), tree) for path, tree in workload.mounts.items()]
+        # Outer ones first, so that a mount inside another stays on top.
+        for name, tree in [*trees.items(), *sorted(mounts, key=lambda mount: mount[0])]:
+            await self.unpack("home", name, tree.tar(name))
+        script = (
+            "[[ ! -e $record ]] || exit 0\n"
+            f"[[ -e $files ]] || (:\n{self._opening}commit_stage) || [[ -e $files || -e $record ]] "
+            "|| exit\n[[ ! -e $record ]] || exit 0\n"
+            + call("install_program", self._rank.node.program, program_text())
+            + self._placing()
+        )
+        try:
+            await self._run(script)
+        except ScriptError as error:
+            if error.code == _CANNOT_PLACE:
+                raise RejectedError(
+                    f"A file mount cannot be put in its place: {error.complaint}. "
+                    "Mount it under ~/ instead."
+                ) from None
+            raise
+
+    def _placing(self) -> str:
+        if self._plan.shared_machine:
+            return ""
+        real_home = self._plan.home == "host"
+        words = []
+        for path in sorted(map(normal_destination, self._plan.workload.mounts)):
+            if path.startswith("/") or (real_home and path.split("/")[0] != WORKDIR):
+                words += [f"{self._rank.work}/{unpack_path(path)}", path]
+        return ("link_workdir\n" if real_home else "") + call("place_mounts", *words)
+
+    async def _run(self, script: str, stdin: Iterator[bytes] | None = None) -> None:
+        rank = self._rank
+        names = call("declare", f"record={rank.record}", f"files={rank.files}")
+        names += call("declare", f"stage={self._path}")
+        await run_script(
+            rank.node.shell,
+            library("files") + library("upload") + names + script,
+            None if stdin is None else _from_thread(stdin),
+            # Without input the time goes into listing or copying what was unpacked.
+            quiet_for=LISTING_SECONDS if stdin is None and not self._opening else 0,
+        )
+
+
+async def _from_thread(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
+    while (piece := await in_thread(next, pieces, None)) is not None:
+        yield piece
