@@ -3,6 +3,7 @@
 import re
 
 from stoker.errors import SpecError
+from stoker.spec.limits import MAX_ALTERNATIVES
 from stoker.spec.node import Node
 from stoker.spec.resources import Accelerator, Amount
 from stoker.spec.sizes import GB, parse_size
@@ -16,12 +17,22 @@ _EXPECTED = "expected an accelerator such as A100, A100:4 or 80GB+:2, with a cou
 def read_accelerators(node: Node) -> tuple[list[Accelerator], bool]:
     """The alternatives, and whether their order is a preference."""
     if isinstance(node.value, list):
-        return [one for item in node.value for one in _read_unordered(item)], True
+        accelerators: list[Accelerator] = []
+        for item in node.value:
+            accelerators += _read_unordered(item)
+            check_alternatives(len(accelerators), node)
+        return accelerators, True
     return _read_unordered(node), isinstance(node.value, str) and node.value.startswith("[")
+
+
+def check_alternatives(count: int, node: Node) -> None:
+    if count > MAX_ALTERNATIVES:
+        raise node.past_limit(f"{count} alternatives pass the limit of {MAX_ALTERNATIVES}.")
 
 
 def _read_unordered(node: Node) -> list[Accelerator]:
     if not isinstance(node.value, dict):
+        check_alternatives(node.text().count(",") + 1, node)
         return node.parsed(_parse_several)
     # In `{A100:1, L4:1}` YAML sees two keys without values.
     return [

@@ -67,7 +67,7 @@ def _places(node: Node, path: str) -> dict[str, str]:
         children = {f"{path}.{key}" if path else key: one for key, one in node.value.items()}
     elif isinstance(node.value, list):
         children = {f"{path}[{index}]": one for index, one in enumerate(node.value)}
-    places = {}
+    places: dict[str, str] = {}
     for child_path, child in children.items():
         places |= {child_path: child.place, **_places(child, child_path)}
     return places

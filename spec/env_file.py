@@ -16,14 +16,14 @@ def read_env_file(path: Path) -> dict[str, str]:
     values = {}
     lines = io.StringIO(read_text(path), newline=None)
     for count, binding in enumerate(parse_stream(lines)):
-        if binding.key is None and not binding.error:
-            continue
         # The parser counts the blank lines before an entry as its own.
         text = binding.original.string
         line = binding.original.line + text.removesuffix(text.lstrip()).count("\n")
         place = f"{path}:{line}"
         if count >= MAX_VARIABLES:
             raise LimitError(f"{place}: the file passes the limit of {MAX_VARIABLES:,} entries.")
+        if binding.key is None and not binding.error:
+            continue
         if "\0" in text:
             raise SpecError(f"{place}: holds a NUL byte. Remove it, and save the file as UTF-8.")
         if binding.error or binding.key is None or binding.value is None:

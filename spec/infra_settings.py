@@ -39,6 +39,8 @@ def convert_settings(infra: InfraConfig, type: type[S]) -> S:
         cause = re.sub(r"`([a-z]+(?: \| [a-z]+)*)`(?=,| [<>o]|$)", _in_plain_words, cause)
         cause = cause.replace("Object missing required field", "needs the setting")
         message = f"{cause[:1].lower()}{cause[1:].rstrip('.')}."
+        if re.match(r"expected text, got (a number|a whole number|true or false)", message):
+            message += " Put it in quotes."
         raise _error(infra, path.strip(".`"), message) from None
 
 

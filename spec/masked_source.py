@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from stoker.errors import SpecError
 from stoker.spec.node import Node
 from stoker.spec.sensitive import is_sensitive
 from stoker.spec.yaml_tree import parse_documents
@@ -12,14 +13,17 @@ def mask_source(source: str, secret_names: set[str], mask: str) -> tuple[str, di
     """The text, still valid YAML, and the values taken out of it by variable name."""
     spans = set()
     taken: dict[str, set[str]] = {}
-    for document in parse_documents(source, "the task file"):
+    try:
+        documents = parse_documents(source, "the task file")
+    except SpecError:
+        return mask, taken  # a secret could be anywhere in it
+    for document in documents:
         for name, node, is_secret in _variables(document):
-            if not isinstance(node.value, str) or not node.value or node.is_null:
-                continue
-            if is_secret or name in secret_names or is_sensitive(name, node.value):
+            value = str(node.value) if _has_text(node) else None
+            if value and (is_secret or name in secret_names or is_sensitive(name, value)):
                 spans.add(node.span)
-                taken.setdefault(name, set()).add(node.value)
-        spans |= {node.span for node in _pod_env_values(document) if not node.is_null}
+                taken.setdefault(name, set()).add(value)
+        spans |= {node.span for node in _nested_values(document) if _has_text(node)}
 
     pieces, position = [], 0
     for start, end in sorted(spans):
@@ -48,14 +52,18 @@ def _variables(document: Node) -> Iterator[tuple[str, Node, bool]]:
                 yield name, node, section == "secrets"
 
 
-def _pod_env_values(node: Node) -> Iterator[Node]:
+def _nested_values(node: Node) -> Iterator[Node]:
+    """Of each `env: [{name, value}]`, as in a Kubernetes container, and of a registry login."""
     for item in node.value if isinstance(node.value, list) else ():
-        yield from _pod_env_values(item)
+        yield from _nested_values(item)
     for key, child in _pairs(node):
         if key == "env" and isinstance(child.value, list):
-            for entry in child.value:
-                for field, value in _pairs(entry):
-                    if field == "value" and isinstance(value.value, str) and value.value:
-                        yield value
+            yield from (value for one in child.value for k, value in _pairs(one) if k == "value")
+        elif key == "_docker_login_config":
+            yield from (value for field, value in _pairs(child) if field == "password")
         else:
-            yield from _pod_env_values(child)
+            yield from _nested_values(child)
+
+
+def _has_text(node: Node) -> bool:
+    return isinstance(node.value, str) and node.value != "" and not node.is_null

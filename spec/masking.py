@@ -17,15 +17,15 @@ REDACTED = "<redacted>"
 # A shorter value, such as `1`, occurs by chance; it is masked only where it is known to be.
 _SHORTEST_SOUGHT = 6
 _HTTP_USERINFO = r"(?i)(https?://)[^/\s@]{1,512}@"
-_SHELL_WORD = r"""(?:'[^']*'|"[^"]*"|[^\s'"])+"""
+_SHELL_WORD = r"""(?:'[^']*'|"[^"]*")+|[^\s'"]+"""
 _VARIABLE_FLAG = (
     r"""(?<![\w-])(?P<flag>--secret|--env|-e)[ =]+(?P<quote>['"])?(?P<name>\w+)="""
-    rf"""(?P<value>(?(quote)(?:'"'"'|(?!(?P=quote)).)+|{_SHELL_WORD}))"""
+    rf"""(?P<value>(?(quote)(?:'"'"'|(?!(?P=quote)).)+|(?:{_SHELL_WORD})))"""
 )
 
 
 def masked(job: JobSpec) -> JobSpec:
-    """Names, and resources other than images and labels, stay: jobs are found and placed by them."""
+    """Names stay, and resources but for images and labels: jobs are found and placed by them."""
     values = _values_by_name(job)
     source = job.source
     if source:
@@ -65,7 +65,7 @@ class _Masker:
         self._names = set(values)
         sought, substituted = set(), set()
         referred_to = set(re.findall(r"\$\{?(\w+)", source))
-        for name, value in ((name, value) for name in values for value in values[name]):
+        for name, value in ((key, one) for key, several in values.items() for one in several):
             passwords = re.findall(URL_PASSWORD, value)
             # The last is how shlex quotes it.
             forms = (value, value.strip(), *passwords, value.replace("'", "'\"'\"'"))
@@ -96,7 +96,8 @@ class _Masker:
     def _flag(self, match: re.Match[str]) -> str:
         name, value = match["name"], match["value"]
         hide = match["flag"] == "--secret" or name in self._names or is_sensitive(name, value)
-        if not hide or value.lstrip('"').startswith("$"):
+        is_reference = match["quote"] != "'" and value.lstrip('"').startswith("$")
+        if is_reference or not hide:
             return match[0]
         return match.string[match.start() : match.start("value")] + REDACTED
 
@@ -115,7 +116,9 @@ def _masked_task(task: TaskSpec, masker: _Masker) -> TaskSpec:
     return replace(
         task,
         envs={
-            name: REDACTED if is_sensitive(name, value) else plain(value)
+            name: REDACTED
+            if value and (name in task.secrets or is_sensitive(name, value))
+            else plain(value)
             for name, value in task.envs.items()
         },
         secrets={name: value and REDACTED for name, value in task.secrets.items()},

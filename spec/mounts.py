@@ -19,7 +19,7 @@ _STORAGE_CHOICES = {
     "mode": ("MOUNT", "COPY", "MOUNT_CACHED"),
     "type": ("MODEL_CHECKPOINT_RO", "MODEL_CHECKPOINT_RW", "DATASET_RO", "DATASET_RW"),
 }
-_INTERNAL_STORAGE_KEYS = ("_is_sky_managed", "_bucket_sub_path", "_force_delete")
+_WITHOUT_EFFECT = ("mount_options", "_is_sky_managed", "_bucket_sub_path", "_force_delete")
 
 
 def read_workdir(
@@ -83,11 +83,11 @@ def _without_final_slash(path: str) -> str:
 
 
 def _read_storage(node: Node, variables: Variables, warnings: list[str]) -> Storage:
-    known = ("name", "source", "persistent", "config", *_STORAGE_CHOICES, *_INTERNAL_STORAGE_KEYS)
+    known = ("name", "source", "persistent", "config", *_STORAGE_CHOICES, *_WITHOUT_EFFECT)
     values: dict[str, Any] = {}
     for key, field in node.fields(known).items():
-        if key in _INTERNAL_STORAGE_KEYS:
-            warnings.append(field.say("is internal to SkyPilot, and has no effect."))
+        if key in _WITHOUT_EFFECT:
+            warnings.append(field.say("has no effect."))
         elif key in _STORAGE_CHOICES and not variables.is_unfilled(field):
             values[key] = field.choice(_STORAGE_CHOICES[key])
         elif key == "persistent":

@@ -139,7 +139,7 @@ def _strategy(node: Node) -> Strategy:
 
 def _job_recovery(node: Node) -> Layer:
     if not isinstance(node.value, dict):
-        return {"recovery": Recovery(_strategy(node))}
+        return {"recovery": Recovery(_strategy(node)), "max_wait": None}
     fields = node.fields(
         ("strategy", "max_restarts_on_errors", "recover_on_exit_codes", "max_wait")
     )
@@ -196,7 +196,7 @@ _CLEARED: dict[str, Layer] = {
     "infra": dict.fromkeys(_LOCATION_KEYS),
     "accelerators": {"accelerators": ([], False)},
     "memory": {"memory_gb": None, "memory_gb_per_cpu": None},
-    "job_recovery": {"recovery": Recovery()},
+    "job_recovery": {"recovery": Recovery(), "max_wait": None},
     "ports": {"ports": ()},
 }
 

@@ -26,7 +26,7 @@ _HARMLESS_BEFORE = {
 def is_sensitive(name: str, value: str | None) -> bool:
     if not value or value.lower() in ("true", "false"):
         return False
-    if re.search(URL_PASSWORD, value):
+    if "@" in value and re.search(URL_PASSWORD, value):
         return True
     words = re.findall(r"[A-Z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).upper())
     if not words or words[-1] in _ABOUT:

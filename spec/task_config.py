@@ -1,5 +1,6 @@
 """A task's `config`, with the `--config` flags laid over it."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -63,14 +64,14 @@ def task_config_overrides(flags: Sequence[str]) -> list[Node]:
 def _read_flag(flag: str) -> list[Node]:
     from stoker.spec.yaml_tree import parse_documents
 
-    assignment = re.fullmatch(r"([\w-]+(?:\.[\w/-]+)*)=(.*)", flag, re.DOTALL)
+    assignment = re.fullmatch(r"([\w-]+(?:\.[\w/:@-]+)*)=(.*)", flag, re.DOTALL)
     if not assignment:
-        path = Path(flag).expanduser()
+        path = Path(os.path.expanduser(flag))
         if "=" in flag:
             raise SpecError("--config: expected a file, or a.b=value.")
         return parse_documents(read_text(path), str(path))
     keys = assignment[1].split(".")
-    values = parse_documents(assignment[2], "--config")
+    values = parse_documents(assignment[2], "--config") or [Node("", "--config", plain=True)]
     if len(values) != 1 or len(keys) > MAX_DEPTH:
         raise SpecError("--config: expected a.b=value, with one value after the `=`.")
     node = values[0]

@@ -101,7 +101,7 @@ def _read_fields(document: Node) -> dict[str, Node]:
 
 
 def _config_layers(fields: dict[str, Node], warnings: list[str]) -> list[Node]:
-    layers = []
+    layers: list[Node] = []
     if experimental := fields.get("experimental"):
         layers += experimental.fields(("config_overrides",)).values()
         warnings.append(

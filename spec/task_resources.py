@@ -4,7 +4,7 @@ import re
 
 from msgspec import Struct
 
-from stoker.spec.limits import MAX_ALTERNATIVES
+from stoker.spec.accelerators import check_alternatives
 from stoker.spec.node import Node
 from stoker.spec.overrides import Overrides
 from stoker.spec.resource_fields import RESOURCE_KEYS, Layer, cleared, read_layer
@@ -77,7 +77,7 @@ def read_resources(node: Node, overrides: Overrides, warnings: list[str]) -> Tas
     inner: list[Layer] = []
     for key, listed in lists.items():
         _check_outer_accelerators(outer, key, listed)
-        _check_count(len(listed.items()), listed)
+        check_alternatives(len(listed.items()), listed)
         inner = [_read_alternative(item, warnings) for item in listed.items()]
     flags = _read_flags(overrides, warnings)
     layers = [_lay_over(outer, layer) | flags for layer in inner or [{}]]
@@ -114,11 +114,6 @@ def _check_outer_accelerators(outer: Layer, key: str, listed: Node) -> None:
         )
 
 
-def _check_count(count: int, node: Node) -> None:
-    if count > MAX_ALTERNATIVES:
-        raise node.past_limit(f"{count} alternatives pass the limit of {MAX_ALTERNATIVES}.")
-
-
 def _lay_over(outer: Layer, inner: Layer) -> Layer:
     return outer | inner | {"labels": outer.get("labels", {}) | inner.get("labels", {})}
 
@@ -136,7 +131,7 @@ def _take_shared(layers: list[Layer], node: Node) -> Layer:
 
 def _expand(layers: list[Layer], node: Node) -> tuple[ResourceSpec, ...]:
     choices = [layer.pop("accelerators", ([], False))[0] or [None] for layer in layers]
-    _check_count(sum(map(len, choices)), node)
+    check_alternatives(sum(map(len, choices)), node)
     alternatives: list[ResourceSpec] = []
     for layer, accelerators in zip(layers, choices, strict=True):
         for accelerator in accelerators:

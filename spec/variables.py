@@ -10,7 +10,7 @@ from stoker.spec.overrides import Overrides
 Values = dict[str, str | None]
 
 NAME_RULE = "a variable's name has only letters, digits and _, and does not start with a digit"
-REFERENCE = r"\$(?:\{([A-Za-z_]\w*)\}|([A-Za-z_]\w*))"
+_REFERENCE = r"\$(?:\{([A-Za-z_]\w*)\}|([A-Za-z_]\w*))"
 _SECRET_REFERENCE = "secrets:"
 _MANAGED_NAME = r"[A-Za-z_][\w.-]*"
 
@@ -76,7 +76,7 @@ class Variables:
 
     def names_in(self, text: str) -> list[str]:
         """The task's variables that `text` refers to."""
-        names = (braced or bare for braced, bare in re.findall(REFERENCE, text))
+        names = (braced or bare for braced, bare in re.findall(_REFERENCE, text))
         return [name for name in names if name in self.envs or name in self.secrets]
 
     def is_unfilled(self, node: Node) -> bool:
@@ -115,7 +115,7 @@ class Variables:
                 )
             return match[0] if value is None else value
 
-        return re.sub(REFERENCE, value_of, text) if "$" in text else text
+        return re.sub(_REFERENCE, value_of, text) if "$" in text else text
 
 
 def _read_flag(values: dict[str, str], flag: str) -> Values:

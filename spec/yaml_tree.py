@@ -4,6 +4,7 @@ Built from the parser's events, because PyYAML's own composer recurses in C, whe
 overflows the stack, and knows no limits.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,11 +21,15 @@ _OTHER_TAGS = {
     _STANDARD_TAG + name for name in ("int", "float", "bool", "null", "map", "seq", "set")
 }
 _MERGE_KEY = "<<"
-_HINTS = {
+_LINES_OF_CONTEXT = 5
+_HINTS_BY_LINES = {
+    r"(?m)^ *```": "Remove the Markdown code fence.",
+    r"(?m)^ *\t": "Indent with spaces, not tabs.",
+    r"(?m)(^ *|:)\xa0": "Replace the no-break spaces, as copied from a web page, with plain ones.",
+}
+_HINTS_BY_PROBLEM = {
     "mapping values are not allowed": "Check the indentation, and quote a value that holds ': '.",
-    "cannot start any token": "Indent with spaces, not tabs, and quote a value that starts with "
-    "@, % or `.",
-    "tab character": "Indent with spaces, not tabs.",
+    "cannot start any token": "Quote a value that starts with @, % or `.",
     "unknown escape": "Use single quotes around text with backslashes.",
     "end of stream": "Close the quote.",
 }
@@ -40,7 +45,7 @@ def parse_documents(text: str, filename: str) -> list[Node]:
     try:
         return _Composer(yaml.parse(data, yaml.CSafeLoader), filename).documents()
     except yaml.MarkedYAMLError as error:
-        raise _syntax_error(error, filename) from None
+        raise _syntax_error(error, text, filename) from None
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
         raise SpecError(
@@ -49,16 +54,21 @@ def parse_documents(text: str, filename: str) -> list[Node]:
         ) from None
 
 
-def _syntax_error(error: yaml.MarkedYAMLError, filename: str) -> SpecError:
+def _syntax_error(error: yaml.MarkedYAMLError, text: str, filename: str) -> SpecError:
     """Without PyYAML's excerpt of the line, which may hold a secret."""
     mark, start = error.problem_mark, error.context_mark
-    place = f"{filename}:{mark.line + 1}" if mark else filename
-    context = f" ({error.context} from line {start.line + 1})" if error.context and start else ""
-    hint = next(
-        (hint for problem, hint in _HINTS.items() if problem in str(error.problem)),
+    line = mark.line + 1 if mark else 1
+    context = ""
+    if error.context and start and start.line + 1 != line:
+        context = f" ({error.context} from line {start.line + 1})"
+    # The parser often notices a few lines after the cause.
+    lines = "\n".join(text.split("\n")[max(line - _LINES_OF_CONTEXT, 0) : line])
+    hints = [
+        *(hint for pattern, hint in _HINTS_BY_LINES.items() if re.search(pattern, lines)),
+        *(hint for words, hint in _HINTS_BY_PROBLEM.items() if words in str(error.problem)),
         "Check the indentation and the quotes.",
-    )
-    return SpecError(f"{place}: not valid YAML: {error.problem}{context}. {hint}")
+    ]
+    return SpecError(f"{filename}:{line}: not valid YAML: {error.problem}{context}. {hints[0]}")
 
 
 class _Composer:
@@ -81,8 +91,9 @@ class _Composer:
 
     def _node(self, event: Any, depth: int) -> Node:
         place = f"{self._filename}:{event.start_mark.line + 1}"
+        span = (event.start_mark.index, event.end_mark.index)
         if isinstance(event, yaml.AliasEvent):
-            return self._alias(event.anchor, place, depth)
+            return self._alias(str(event.anchor), place, depth)
         if event.tag and event.tag not in _TEXT_TAGS and event.tag not in _OTHER_TAGS:
             raise SpecError(f"{place}: '!' starts a YAML tag, which is not supported. Use quotes.")
         values, characters, deepest = self._values, self._characters, self._deepest
@@ -91,7 +102,7 @@ class _Composer:
             self._count(place, 1, len(event.value), depth)
             plain = not event.style and event.tag not in _TEXT_TAGS
             node = Node(event.value, place, plain=plain)
-            node.span = (event.start_mark.index, event.end_mark.index)
+            node.span = span
         else:
             self._count(place, 1, 0, depth)
             is_list = isinstance(event, yaml.SequenceStartEvent)
@@ -145,7 +156,7 @@ class _Composer:
                 raise key.error(
                     "a key must be text. Fill in a {{ template }} first, or put it in quotes."
                 )
-            name = key.text()
+            name = key.value if key.is_null else key.text()
             value = self._node(next(self._events), depth)
             value.parent, value.key, value.place = node, name, key.place
             if name == _MERGE_KEY and key.plain:
