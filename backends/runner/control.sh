@@ -41,19 +41,20 @@ command_status() {
 }
 
 # Fills `scripts` and `helpers` (pid -> process group) from `marks` and `runners`. A process that
-# has shed the mark still counts while its parent does and they share a session.
+# has shed the mark counts, from then on, if its parent does and they share a session.
 find_processes() {
     local path pid text mark grew=1
-    local -A parent=() session=() group=()
+    local -A parent=() session=() group=() ticks=()
     scripts=() helpers=()
     for path in /proc/[0-9]*; do
         pid=${path#/proc/} text=
         is_running "$pid" || continue
         parent[$pid]=${_stat[1]} group[$pid]=${_stat[2]} session[$pid]=${_stat[3]}
+        ticks[$pid]=${_stat[19]}
         read -r -d '' text 2>/dev/null <"$path/limits"
         mark=0
         [[ $text =~ file\ locks\ +([0-9]+) ]] && mark=${BASH_REMATCH[1]}
-        if [[ ${marks[$mark]} == script ]]; then
+        if [[ ${marks[$mark]} == script || ${known[$pid]} == "${_stat[19]}" ]]; then
             scripts[$pid]=${_stat[2]}
         elif [[ ${marks[$mark]} || ${runners[$pid]} == "${_stat[19]}" ]]; then
             helpers[$pid]=${_stat[2]}
@@ -65,7 +66,7 @@ find_processes() {
             path=${parent[$pid]}
             [[ ! ${scripts[$pid]}${helpers[$pid]} && ${scripts[$path]}${helpers[$path]} ]] &&
                 [[ ${session[$pid]} == "${session[$path]}" ]] &&
-                scripts[$pid]=${group[$pid]} grew=1
+                scripts[$pid]=${group[$pid]} known[$pid]=${ticks[$pid]} grew=1
         done
     done
 }
@@ -87,7 +88,7 @@ read_clock() { # sets _now, in hundredths of a second
 }
 
 end_processes() { # GRACE
-    local -A scripts helpers
+    local -A scripts helpers known=()
     local warned='' empty=0 pause=1 deadline quiet_since=''
     read_clock
     deadline=$((_now + $1 * 100))
@@ -177,6 +178,7 @@ command_owned() {
 }
 
 command_exec() {
+    exec 2>&1
     if ! _public=$(cat -- "$1/machines/$2/$3.plan" 2>/dev/null); then
         echo "stoker: the attempt is not on this machine" >&2
         return 125

@@ -76,7 +76,10 @@ bind_mount() { # DESTINATION: absolute, or relative to the account's home
 }
 
 bind_all() {
-    local destination PATH=$PATH:/usr/sbin:/sbin
+    local destination variable HOME=$HOME PATH=$PATH:/usr/sbin:/sbin
+    for variable in "${_base[@]}"; do
+        [[ $variable != HOME=* ]] || HOME=${variable#HOME=}
+    done
     for destination in "${_binds[@]}"; do
         bind_mount "$destination" && continue
         echo "stoker: cannot mount $destination. Mount it under ~/ instead." >&2

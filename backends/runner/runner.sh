@@ -222,7 +222,7 @@ serve() {
 }
 
 main() {
-    _program=$0
+    _program=$0 _tools=$PATH
     [[ $_program == /* ]] || _program=$PWD/$0
     read -r _boot </proc/sys/kernel/random/boot_id
     case $1 in

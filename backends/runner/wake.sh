@@ -76,7 +76,7 @@ link_to_account() { # PATH, relative to the home
 }
 
 furnish_home() {
-    local name top=()
+    local name top=() PATH=$_tools
     _links=()
     [[ -d $HOME/.cache ]] || mkdir -- "$HOME/.cache" 2>/dev/null
     for name in "${_shared_with_account[@]}"; do
@@ -135,7 +135,6 @@ apply_variables() { # NAME=VALUE, or NAME to unset it
 enter() { # PHASE COMMAND...
     ((${#_binds[@]} == 0)) || enter_mount_namespace "$@"
     enter_account
-    # So that the task's PATH need not lead to coreutils.
     [[ ! $_private_home || -e $_stem.home ]] || { furnish_home && : >"$_stem.home"; }
     ((${#_env[@]} == 0)) || export "${_env[@]}"
     cd -- "$_workdir" || exit

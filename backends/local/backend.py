@@ -1,0 +1,390 @@
+"""The backend for the machine that the service runs on."""
+
+import asyncio
+import errno
+import math
+import os
+import shutil
+import socket
+import time
+from collections.abc import AsyncGenerator, AsyncIterable, Iterator, Sequence
+from contextlib import aclosing, contextmanager, suppress
+from pathlib import Path
+
+from stoker.backends.interface import (
+    Attempt,
+    Backend,
+    BackendError,
+    Finding,
+    HostUnreachableError,
+    Machines,
+    RejectedError,
+    Workload,
+)
+from stoker.backends.inventory import Feature, Host, Inventory
+from stoker.backends.local import base_environment, capacity
+from stoker.backends.local.commands import output_of, stream
+from stoker.backends.local.launcher import Launcher
+from stoker.backends.local.record_folder import RecordFolder
+from stoker.backends.local.settings import LocalSettings
+from stoker.backends.local.staging import stage
+from stoker.backends.local.stopper import Stopper
+from stoker.backends.observation import Observation, Unknown
+from stoker.backends.runner.environment import rank_variables
+from stoker.backends.runner.plan import WORKDIR, Plan, docker_image
+from stoker.backends.runner.program import program_name, program_text
+from stoker.backends.runner.records import judge, rank_name
+from stoker.host.files import remove_tree, write_atomically
+from stoker.host.identity import boot_id
+from stoker.host.watch import FolderWatcher, wait_for_wake
+
+_LOG_PIECE = 2**18
+_RETRY_SECONDS = 2
+_PRUNE_SECONDS = 86_400
+_INCURABLE = (errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.E2BIG)
+
+
+class LocalBackend(Backend):
+    Settings = LocalSettings
+    writes_in_place = True
+
+    def __init__(self, name: str, settings: LocalSettings, installation: str, folder: Path) -> None:
+        super().__init__(name, settings, installation, folder)
+        self._settings = settings
+        self._machines = f"{folder}/machines"
+        self._watcher = FolderWatcher()
+        self._records = RecordFolder(folder / "records", self._watcher)
+        self._stopper = Stopper()
+        self._launcher: Launcher | None = None
+        self._can_mount: bool | None = None
+        self._stopped: dict[str, set[str]] = {}  # rank names by machine key, until released
+        self._prune_at = 0.0
+
+    async def check(self) -> list[Finding]:
+        try:
+            inventory = await self.inventory()
+        except BackendError as error:
+            return [Finding(False, str(error))]
+        host = inventory.hosts[0]
+        size = f"{host.cpus:g} CPUs, {host.memory_gb:g} GB of memory, {len(host.gpus)} GPUs"
+        findings = [Finding(True, f"{host.name}: {size}")]
+        if problem := (await capacity.usable_gpus(self._settings))[1]:
+            findings.append(Finding(False, problem))
+        if not self._can_mount:
+            text = "This account cannot make mount namespaces, so file mounts must lie under ~/."
+            findings.append(Finding(True, text))
+        if runtime := self._settings.container_runtime:
+            probe = [runtime, "version" if runtime == "apptainer" else "info"]
+            try:
+                await output_of(probe, base_environment.engine_environment())
+                findings.append(Finding(True, f"{runtime} answers"))
+            except BackendError as error:
+                findings.append(Finding(False, f"{error} Repair it, or change container_runtime."))
+        return findings
+
+    async def inventory(self) -> Inventory:
+        settings = self._settings
+        features = {Feature.CALLERS_MACHINE}
+        if await self._mounts_work():
+            features.add(Feature.ABSOLUTE_MOUNTS)
+        if settings.container_runtime:
+            features.add(Feature.DOCKER_IMAGE)
+        host = Host(
+            socket.gethostname(),
+            settings.cpus or capacity.usable_cpus(),
+            settings.memory_gb or capacity.usable_memory_gb(),
+            (await capacity.usable_gpus(settings))[0],
+        )
+        return Inventory((host,), frozenset(features), ranks_share_a_host=True)
+
+    async def acquire(self, machines: Machines) -> None:
+        return None
+
+    async def release(self, machines: Machines) -> None:
+        folder = f"{self._machines}/{machines.key}"
+        stopped = self._stopped.pop(machines.key, set())
+        with _as_backend_error("clean up after the job"):
+            try:
+                files = os.listdir(folder)
+            except FileNotFoundError:
+                return
+            names = {file.removesuffix(".plan") for file in files if file.endswith(".plan")}
+            if names - stopped:
+                await self._stop_ranks(machines, sorted(names - stopped))
+            if any(file.endswith(".venv") for file in files):
+                await asyncio.to_thread(remove_tree, Path(folder))
+            else:
+                try:
+                    for file in files:
+                        os.unlink(f"{folder}/{file}")
+                    os.rmdir(folder)
+                except OSError:  # another process is at it too
+                    await asyncio.to_thread(remove_tree, Path(folder))
+            if time.monotonic() > self._prune_at:
+                self._prune_at = time.monotonic() + _PRUNE_SECONDS
+                await asyncio.to_thread(self._prune)
+
+    async def start(self, attempt: Attempt, workload: Workload) -> None:
+        machines, names = attempt.machines, _rank_names(attempt)
+        with _as_backend_error("start the job"):
+            ranks = [rank for rank, name in enumerate(names) if not self._records.exists(name)]
+            if not ranks:
+                return
+            if host := self._other_host(machines, names):
+                raise HostUnreachableError(host, _elsewhere(host))
+            base_env, handed_down = self._base_environment(machines, workload)
+            plans = [self._plan(attempt, workload, rank, base_env) for rank in ranks]
+            texts = [plan.encode() for plan in plans]
+            await self._refuse_the_impossible(plans[0])
+
+            folder = f"{self._machines}/{machines.key}"
+            for path in (folder, plans[0].checkpoint, *(os.path.dirname(p.log) for p in plans)):
+                _make_folder(path)
+            if workload.caller_folder is None:
+                homes = [_home(attempt, rank) for rank in range(machines.count)]
+                if workload.workdir or workload.mounts:
+                    progress = Path(f"{folder}/{attempt.key}.staging")
+                    await asyncio.to_thread(
+                        stage,
+                        workload,
+                        homes,
+                        progress,
+                        lambda: any(map(self._records.exists, names)),
+                    )
+                for home in homes:
+                    _make_folder(f"{home}/{WORKDIR}")
+
+            launcher = self._new_launcher(handed_down) if handed_down else self._shared_launcher()
+            try:
+                for plan, text in zip(plans, texts, strict=True):
+                    await launcher.launch(plan.name, text)
+            finally:
+                if handed_down:
+                    await launcher.close()
+
+    async def stop(self, attempt: Attempt) -> None:
+        names = _rank_names(attempt)
+        with _as_backend_error("stop the job"):
+            await self._stop_ranks(attempt.machines, names)
+        self._stopped.setdefault(attempt.machines.key, set()).update(names)
+
+    async def observe(self, attempt: Attempt) -> AsyncGenerator[Observation, None]:
+        names = _rank_names(attempt)
+        last: Observation | None = None
+        states = None
+        while True:
+            try:
+                if states:
+                    await self._records.wait_for_change(names, states)
+                states = [self._records.state(name) for name in names]
+                host = self._other_host(attempt.machines, names)
+                now = Unknown(_elsewhere(host)) if host else judge(states)
+            except OSError as error:
+                now = Unknown(f"cannot read the job's record: {error.strerror}", cut_off=True)
+            if now != last:
+                yield (last := now)
+            if isinstance(now, Unknown):
+                states = None
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def logs(
+        self, attempt: Attempt, rank: int, offset: int, *, follow: bool
+    ) -> AsyncGenerator[bytes, None]:
+        path = attempt.folders.logs[rank]
+        with _as_backend_error("read the job's log"):
+            if not follow:
+                while data := _read_log(path, offset):
+                    offset += len(data)
+                    yield data
+                return
+            changed = asyncio.Event()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with self._watcher.watch(path.parent, lambda _: changed.set()):
+                while True:
+                    while data := _read_log(path, offset):
+                        offset += len(data)
+                        yield data
+                    await wait_for_wake(changed, None)
+
+    async def exec(
+        self,
+        attempt: Attempt,
+        rank: int,
+        command: Sequence[str],
+        stdin: AsyncIterable[bytes] | None = None,
+    ) -> AsyncGenerator[bytes | int, None]:
+        if host := self._other_host(attempt.machines, _rank_names(attempt)):
+            raise HostUnreachableError(host, _elsewhere(host))
+        with _as_backend_error("run the command"):
+            argv = self._runner(
+                "exec", self.folder, attempt.machines.key, rank_name(attempt.key, rank), *command
+            )
+        env = base_environment.account_environment() | base_environment.runner_environment()
+        async with aclosing(stream(argv, env, stdin)) as output:
+            async for item in output:
+                yield item
+
+    async def save_checkpoint(self, attempt: Attempt) -> None:
+        """It is written in place."""
+
+    async def save_results(self, attempt: Attempt, max_bytes: int) -> None:
+        """They are written in place."""
+
+    async def list_owned(self) -> set[str]:
+        prefix = f"stoker-{self.installation}-"
+        with _as_backend_error("list the jobs' folders"), suppress(FileNotFoundError):
+            return {key for key in os.listdir(self._machines) if key.startswith(prefix)}
+        return set()
+
+    async def close(self) -> None:
+        await self._stopper.close()
+        if self._launcher:
+            await self._launcher.close()
+
+    def _base_environment(
+        self, machines: Machines, workload: Workload
+    ) -> tuple[dict[str, str], dict[str, str]]:
+        if docker_image(machines):
+            return base_environment.engine_environment(), {}
+        if workload.caller_env is None:
+            return base_environment.account_environment(), {}
+        return base_environment.split_caller_environment(workload.caller_env)
+
+    def _plan(
+        self, attempt: Attempt, workload: Workload, rank: int, base_env: dict[str, str]
+    ) -> Plan:
+        machines, checkpoint = attempt.machines, str(attempt.folders.checkpoint)
+        addresses = ["127.0.0.1"] * machines.count
+        return Plan(
+            root=str(self.folder),
+            machines=machines,
+            name=rank_name(attempt.key, rank),
+            rank=rank,
+            workload=workload,
+            variables=rank_variables(machines, workload, rank, addresses, checkpoint),
+            log=str(attempt.folders.logs[rank]),
+            checkpoint=checkpoint,
+            work=str(_home(attempt, rank)),
+            home=self._settings.home,
+            base_env=base_env,
+            startup=workload.caller_env is None and not docker_image(machines),
+            prelude=self._settings.prelude,
+            container_runtime=self._settings.container_runtime,
+        )
+
+    async def _refuse_the_impossible(self, plan: Plan) -> None:
+        folder = plan.workload.caller_folder
+        if folder is not None and not os.access(f"{folder}/.", os.X_OK):
+            raise RejectedError(
+                f"The command was launched from {folder}, which is gone or closed to stoker. "
+                "Launch it again from a folder that exists."
+            )
+        if folder is not None and (plan.workload.workdir or plan.workload.mounts):
+            raise RejectedError(
+                "An inline command runs in your own folder, so it takes no workdir or file "
+                "mounts. Use a task file."
+            )
+        if plan.image:
+            return
+        if image := docker_image(plan.machines):
+            raise RejectedError(
+                f"The task needs the image {image}, but the infra {self.name!r} names no "
+                "container_runtime. Set it in config.yaml."
+            )
+        if (binds := plan.binds) and not await self._mounts_work():
+            absolute = binds[0].startswith("/")
+            raise RejectedError(
+                f"The file mount {'' if absolute else '~/'}{binds[0]} needs a private mount "
+                "namespace, which this machine does not allow. "
+                + ("Mount it under ~/ instead." if absolute else "Take `home: host` off the infra.")
+            )
+
+    async def _stop_ranks(self, machines: Machines, names: list[str]) -> None:
+        host = self._other_host(machines, names)
+        records = [self._records.mark_stopped(name) for name in names]
+        runners = [record.runner for record in records if record.runner]
+        if host and runners:
+            raise HostUnreachableError(host, _elsewhere(host))
+        if docker_image(machines):
+            grace = math.ceil(machines.stop_grace)
+            argv = self._runner("stop", self.folder, machines.key, grace, *names)
+            await output_of(argv, base_environment.runner_environment(), (grace + 120) * len(names))
+        elif runners := [runner for runner in runners if runner.boot_id == boot_id()]:
+            exited = all(record.exit_code is not None for record in records)
+            await self._stopper.stop(runners, machines.stop_grace, exited=exited)
+
+    def _other_host(self, machines: Machines, names: list[str]) -> str | None:
+        """Machines can share a home over NFS. One that was only renamed keeps its boot id."""
+        if not machines.shares or machines.shares[0].host == socket.gethostname():
+            return None
+        for record in map(self._records.read, names):
+            if record and record.runner and record.runner.boot_id == boot_id():
+                return None
+        return machines.shares[0].host
+
+    def _runner(self, *arguments: object) -> list[str]:
+        program = self.folder / program_name()
+        if not program.exists():
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_atomically(program, program_text().encode(), mode=0o644, durable=True)
+        bash = shutil.which("bash", path=base_environment.runner_environment()["PATH"])
+        if bash is None:
+            raise RejectedError("Jobs run in bash, which this machine lacks. Install it.")
+        return [bash, "-p", *map(str, (program, *arguments))]
+
+    def _new_launcher(self, handed_down: dict[str, str]) -> Launcher:
+        _make_folder(str(self._records.path))
+        return Launcher(self._runner("serve"), base_environment.runner_environment() | handed_down)
+
+    def _shared_launcher(self) -> Launcher:
+        if not (self._launcher and self._launcher.accepts_plans):
+            self._launcher = self._new_launcher({})
+        return self._launcher
+
+    async def _mounts_work(self) -> bool:
+        if self._can_mount is None:
+            with _as_backend_error("try a mount namespace"):
+                argv = self._runner("probe", self.folder)
+            output = await output_of(argv, base_environment.runner_environment())
+            self._can_mount = "mounts" in output.split()
+        return self._can_mount
+
+    def _prune(self) -> None:
+        self._records.prune({path.stem for path in Path(self._machines).glob("*/*.plan")})
+
+
+def _rank_names(attempt: Attempt) -> list[str]:
+    return [rank_name(attempt.key, rank) for rank in range(attempt.machines.count)]
+
+
+def _home(attempt: Attempt, rank: int) -> Path:
+    return attempt.folders.work / f".rank{rank}" if rank else attempt.folders.work
+
+
+def _elsewhere(host: str) -> str:
+    return f"the job is on {host}, and only a stoker service on that machine can reach it"
+
+
+def _make_folder(path: str) -> None:
+    try:
+        os.mkdir(path)
+    except FileExistsError:
+        pass
+    except FileNotFoundError:
+        os.makedirs(path, exist_ok=True)
+
+
+def _read_log(path: Path, offset: int) -> bytes:
+    with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+        return os.pread(file.fileno(), _LOG_PIECE, offset)
+    return b""
+
+
+@contextmanager
+def _as_backend_error(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        place = f"{os.fsdecode(error.filename)}: " if error.filename else ""
+        kind = RejectedError if error.errno in _INCURABLE else BackendError
+        raise kind(f"Cannot {action}: {place}{error.strerror or error}.") from None

@@ -1,0 +1,70 @@
+"""The CPUs, memory and GPUs that this process's children may use."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from stoker.backends.gpus import LIST_GPUS, parse_gpus
+from stoker.backends.interface import BackendError
+from stoker.backends.inventory import Gpu
+from stoker.backends.local.commands import output_of
+from stoker.backends.local.settings import LocalSettings
+
+
+async def usable_gpus(settings: LocalSettings) -> tuple[tuple[Gpu, ...], str | None]:
+    """And why some are missing, if they are. A broken driver must not stop jobs that need none."""
+    if settings.declared_gpus is not None or settings.gpus == ():
+        return settings.declared_gpus or (), None
+    if not shutil.which(LIST_GPUS[0]):
+        problem = "gpus lists indices, but nvidia-smi is not on PATH. Declare them as NAME:COUNT."
+        return (), problem if settings.gpus else None
+    try:
+        listing = await output_of(LIST_GPUS, os.environ)
+    except BackendError as error:
+        return (), f"{error} Repair the driver, or set `gpus: []` to do without."
+    if not isinstance(settings.gpus, tuple):
+        return parse_gpus(listing, visible=os.environ.get("CUDA_VISIBLE_DEVICES")), None
+    gpus = tuple(gpu for gpu in parse_gpus(listing) if gpu.index in settings.gpus)
+    missing = sorted(set(settings.gpus) - {gpu.index for gpu in gpus})
+    problem = f"gpus lists {missing}, which nvidia-smi does not. Take them off the list."
+    return gpus, problem if missing else None
+
+
+def usable_cpus(root: Path = Path("/")) -> float:
+    limits = [float(len(os.sched_getaffinity(0)))]
+    for folder in _cgroup_folders(root, "cpu"):
+        words = _words(folder / "cpu.max") or (
+            _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        )
+        if len(words) == 2 and words[0].isdecimal():
+            # A task takes one CPU unless it says otherwise, and must fit under any quota.
+            limits.append(max(1, int(words[0]) / int(words[1])))
+    return min(limits)
+
+
+def usable_memory_gb(root: Path = Path("/")) -> float:
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for folder in _cgroup_folders(root, "memory"):
+        words = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        limits += [int(word) for word in words if word.isdecimal()]
+    return round(min(limits) / 2**30, 2)
+
+
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """Our cgroup and those above it, in versions 1 and 2."""
+    with suppress(FileNotFoundError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                own = Path(path.lstrip("/"))
+                for group in (own, *own.parents):
+                    yield root / "sys/fs/cgroup" / controllers / group
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

@@ -1,0 +1,57 @@
+"""Running a command on this machine."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterable, Mapping, Sequence
+from contextlib import suppress
+
+from stoker.backends.interface import BackendError
+from stoker.backends.remote.shell import Process
+from stoker.backends.remote.subprocess_shell import SubprocessShell
+
+
+async def output_of(argv: Sequence[str], env: Mapping[str, str], seconds: float = 30) -> str:
+    """Raises BackendError, in the command's own words, unless it succeeds in time."""
+    process = await SubprocessShell("local", env).spawn(list(argv))
+    output = b""
+    try:
+        async with asyncio.timeout(seconds):
+            await process.end_input()
+            while data := await process.read():
+                output += data
+            code, complaint = await process.wait()
+    except TimeoutError:
+        raise BackendError(f"{argv[0]} did not finish in {seconds:g} s.") from None
+    finally:
+        await process.close()
+    if code:
+        words = " ".join((complaint or output)[-400:].decode(errors="replace").split())
+        raise BackendError(f"{argv[0]} exited with {code}: {words.rstrip('.')}.")
+    return output.decode(errors="replace")
+
+
+async def stream(
+    argv: Sequence[str], env: Mapping[str, str], stdin: AsyncIterable[bytes] | None
+) -> AsyncGenerator[bytes | int, None]:
+    """Its stdout, then its exit code. Closing this kills it."""
+    process = await SubprocessShell("local", env).spawn(list(argv))
+    feeder = asyncio.create_task(_feed(process, stdin))
+    try:
+        while data := await process.read():
+            yield data
+        code, _ = await process.wait()
+        if feeder.done():
+            feeder.result()
+        yield code
+    finally:
+        feeder.cancel()
+        await process.close()
+
+
+async def _feed(process: Process, stdin: AsyncIterable[bytes] | None) -> None:
+    try:
+        with suppress(BackendError):  # a command need not read its input
+            if stdin is not None:
+                async for data in stdin:
+                    await process.write(data)
+    finally:
+        await process.end_input()

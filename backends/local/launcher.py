@@ -1,0 +1,120 @@
+"""A resident bash that forks a runner for each plan, which costs far less than starting one."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Mapping
+from contextlib import suppress
+
+from stoker.backends.interface import BackendError
+
+_REPLY_SECONDS = 60
+
+
+class Launcher:
+    """Its runners outlive it. It exits when its input closes, so also when this process dies."""
+
+    def __init__(self, command: list[str], env: Mapping[str, str]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._replies: dict[str, list[asyncio.Future[str]]] = {}
+        self._unsent = bytearray()
+        self._unread = b""
+        self._ended = asyncio.Event()
+        self.accepts_plans = True
+        descriptors: list[int] = []
+        try:
+            descriptors += os.pipe()
+            descriptors += os.pipe()
+            # Unlike subprocess, this neither copies our memory map nor hands down ignored signals.
+            self._pid = os.posix_spawn(
+                command[0],
+                command,
+                env,
+                file_actions=[
+                    (os.POSIX_SPAWN_DUP2, descriptors[0], 0),
+                    (os.POSIX_SPAWN_DUP2, descriptors[3], 1),
+                    (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0),
+                ],
+                setsid=True,
+                setsigmask=(),
+                setsigdef=signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP},
+            )
+            self._input, self._output = descriptors.pop(1), descriptors.pop(1)
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+        os.set_blocking(self._input, False)
+        self._loop.add_reader(self._output, self._receive)
+
+    async def launch(self, name: str, plan: bytes) -> None:
+        """Return once the rank's start marker is taken, by this runner or by anything else."""
+        reply = self._loop.create_future()
+        self._replies.setdefault(name, []).append(reply)
+        was_waiting = bool(self._unsent)
+        self._unsent += b"%d\n%b" % (len(plan), plan)
+        if not was_waiting:
+            self._send()
+            if self._unsent:
+                self._loop.add_writer(self._input, self._send_rest)
+        timer = self._loop.call_later(_REPLY_SECONDS, self._kill)
+        try:
+            word, _, cause = (await reply).partition(" ")
+        finally:
+            timer.cancel()
+        if word == "failed":
+            raise BackendError(f"Cannot start the runner: {cause}.")
+
+    async def close(self) -> None:
+        self._close_input()
+        try:
+            async with asyncio.timeout(_REPLY_SECONDS):
+                await self._ended.wait()
+        except TimeoutError:
+            self._kill()
+
+    def _send(self) -> None:
+        try:
+            del self._unsent[: os.write(self._input, self._unsent)]
+        except BlockingIOError:
+            pass
+        except BrokenPipeError:  # `_receive` is about to learn the same
+            self._unsent.clear()
+
+    def _send_rest(self) -> None:
+        self._send()
+        if not self._unsent:
+            self._loop.remove_writer(self._input)
+
+    def _receive(self) -> None:
+        data = os.read(self._output, 65536)
+        if not data:
+            self._kill()
+            return
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        for line in lines:
+            name, _, text = line.decode(errors="replace").partition(" ")
+            self._answer(name, text)
+
+    def _answer(self, name: str, text: str) -> None:
+        for reply in self._replies.pop(name, ()):
+            if not reply.done():
+                reply.set_result(text)
+
+    def _close_input(self) -> None:
+        if self.accepts_plans:
+            self.accepts_plans = False
+            self._loop.remove_writer(self._input)
+            os.close(self._input)
+
+    def _kill(self) -> None:
+        if self._ended.is_set():
+            return
+        self._ended.set()
+        self._close_input()
+        self._loop.remove_reader(self._output)
+        os.close(self._output)
+        with suppress(ProcessLookupError, ChildProcessError):
+            os.kill(self._pid, signal.SIGKILL)
+            os.waitpid(self._pid, 0)
+        for name in list(self._replies):
+            self._answer(name, "failed its bash died or hung, perhaps at a limit on processes")

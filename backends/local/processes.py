@@ -1,0 +1,159 @@
+"""Finds the processes that descend from runners, by the mark that runner.sh describes."""
+
+import os
+import re
+import resource
+import time
+from collections.abc import Collection, Iterable
+from functools import cache
+
+from msgspec import Struct
+
+from stoker.backends.runner.records import Runner
+
+_RLIMIT_LOCKS = 10  # `resource` has no name for it
+_MAX_FORKS_PER_SECOND = 100_000
+_FEW_PIDS = 500
+
+
+class Process(Struct, frozen=True):
+    pid: int
+    parent: int
+    group: int
+    session: int
+    ticks: int
+
+
+class Family(Struct):
+    scripts: dict[int, Process] = {}
+    helpers: dict[int, Process] = {}  # the runner and its log copier
+
+
+def recent_pids(runners: Iterable[Runner]) -> range | None:
+    """Every pid given out since they started, if those are few and cannot have wrapped round."""
+    oldest = min(runners, key=lambda runner: (runner.ticks, runner.pid))
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - oldest.ticks / os.sysconf("SC_CLK_TCK")
+    last = _last_pid()
+    if last is None or age * _MAX_FORKS_PER_SECOND > _pid_limit():
+        return None
+    return range(oldest.pid, last + 1) if 0 <= last - oldest.pid < _FEW_PIDS else None
+
+
+def find_families(
+    runners: Collection[Runner], known: dict[Process, Runner], pids: range | None
+) -> dict[Runner, Family]:
+    """Of the runners that have any process left. With no `pids`, all of /proc is searched.
+
+    A process that has shed the mark, as under sudo, counts if it is `known` from an earlier
+    search, or while its parent counts and they share a session.
+    """
+    by_mark = {runner.mark: runner for runner in runners}
+    families: dict[Runner, Family] = {}
+    owners: dict[int, tuple[Process, Runner]] = {}
+    unmarked = []
+
+    def add(process: Process, runner: Runner, *, helper: bool = False) -> None:
+        family = families.setdefault(runner, Family())
+        (family.helpers if helper else family.scripts)[process.pid] = process
+        owners[process.pid] = process, runner
+
+    for pid in _pids_to_date(pids):
+        mark = _mark_of(pid)
+        if mark == resource.RLIM_INFINITY:
+            unmarked.append(pid)
+        elif mark and (runner := by_mark.get(mark & ~1)) and (process := _describe(pid)):
+            add(process, runner, helper=bool(mark & 1))
+    for earlier, runner in known.items():
+        if earlier.pid not in owners:
+            process = _describe(earlier.pid)
+            if process and process.ticks == earlier.ticks:
+                add(process, runner)
+
+    sessions = {process.session for process, _ in owners.values()}
+    strays = [_describe(pid) for pid in unmarked if sessions and _session_of(pid) in sessions]
+    while adopted := [
+        stray
+        for stray in strays
+        if stray
+        and stray.pid not in owners
+        and stray.parent in owners
+        and owners[stray.parent][0].session == stray.session
+    ]:
+        for stray in adopted:
+            add(stray, owners[stray.parent][1])
+    return families
+
+
+def _pids_to_date(pids: range | None) -> Iterable[int]:
+    """Goes on to the pids given out meanwhile, or a process could fork and exit unseen."""
+    if pids is None:
+        seen = _last_pid()
+        yield from _all_pids()
+    else:
+        seen = pids[-1]
+        yield from pids
+    for _ in range(10):
+        last = _last_pid()
+        if seen is None or last is None:
+            yield from _all_pids()
+        if seen is None or last is None or last == seen:
+            return
+        yield from range(seen + 1, last + 1) if last > seen else _all_pids()
+        seen = last
+
+
+def _all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+
+def _read(path: str) -> bytes:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, 4096)
+        finally:
+            os.close(descriptor)
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return b""
+
+
+def _last_pid() -> int | None:
+    text = _read("/proc/sys/kernel/ns_last_pid")
+    return int(text) if text else None
+
+
+@cache
+def _pid_limit() -> int:
+    return int(_read("/proc/sys/kernel/pid_max") or 0)
+
+
+def _mark_of(pid: int) -> int | None:
+    try:
+        return resource.prlimit(pid, _RLIMIT_LOCKS)[0]
+    except ProcessLookupError:
+        return None
+    except PermissionError:  # another user's, or ours under another group
+        pass
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return None
+    found = re.search(rb"file locks +(\d+)", _read(f"/proc/{pid}/limits"))
+    return int(found[1]) if found else resource.RLIM_INFINITY
+
+
+def _session_of(pid: int) -> int | None:
+    try:
+        return os.getsid(pid)
+    except OSError:
+        return None
+
+
+def _describe(pid: int) -> Process | None:
+    fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    if not fields or fields[35] == b"-1":  # no exit signal: a thread
+        return None
+    # A process whose first thread has ended shows as a zombie while the others run.
+    if fields[0] in (b"Z", b"X") and int(fields[17]) <= 1:
+        return None
+    return Process(pid, int(fields[1]), int(fields[2]), int(fields[3]), int(fields[19]))

@@ -1,0 +1,43 @@
+"""The `local` entry of config.yaml."""
+
+import re
+
+from msgspec import Struct
+
+from stoker.backends.inventory import Gpu
+from stoker.backends.runner.plan import ContainerRuntime, HomeMode
+from stoker.spec.sizes import parse_size
+
+_GIB = 2**30
+_DECLARED_GPUS = re.compile(r"([^:]+):(\d{1,3})")
+
+
+class LocalSettings(Struct, frozen=True):
+    cpus: float | None = None
+    memory: float | str | None = None  # in GB unless it has a unit
+    gpus: tuple[int, ...] | str | None = None  # the indices to use, or `NAME:COUNT` to declare
+    home: HomeMode = "private"
+    prelude: str | None = None
+    container_runtime: ContainerRuntime | None = None
+
+    def __post_init__(self) -> None:
+        if self.cpus is not None and not 0 < self.cpus < float("inf"):
+            raise ValueError("cpus must be a number above 0")
+        if self.memory_gb is not None and self.memory_gb <= 0:
+            raise ValueError("memory must be above 0")
+        if isinstance(self.gpus, str) and not _DECLARED_GPUS.fullmatch(self.gpus):
+            raise ValueError(
+                "gpus must be a list of indices, such as [0, 1], or a name and a count, "
+                "such as A100:4"
+            )
+
+    @property
+    def memory_gb(self) -> float | None:
+        return None if self.memory is None else parse_size(str(self.memory), _GIB) / _GIB
+
+    @property
+    def declared_gpus(self) -> tuple[Gpu, ...] | None:
+        if not isinstance(self.gpus, str):
+            return None
+        name, _, count = self.gpus.partition(":")
+        return tuple(Gpu(index, name) for index in range(int(count)))

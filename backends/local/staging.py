@@ -1,0 +1,53 @@
+"""Unpacks an attempt's workdir and mounts, once, however many starts race."""
+
+import fcntl
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from stoker.backends.interface import RejectedError, Workload
+from stoker.backends.runner.plan import WORKDIR, unpack_path
+from stoker.host.files import remove_tree
+
+
+def stage(
+    workload: Workload, homes: Sequence[Path], progress: Path, is_claimed: Callable[[], bool]
+) -> None:
+    """`homes` are by rank, and `progress` is a file for this attempt alone. Blocks."""
+    with open(progress, "a+", buffering=1) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.seek(0)
+        steps = file.read().split()
+        if "done" in steps or is_claimed():
+            return
+        if steps:
+            for home in homes:
+                remove_tree(home)
+        file.write("begun\n")
+        for home in homes:
+            _unpack(workload, home)
+        file.write("done\n")
+
+
+def _unpack(workload: Workload, home: Path) -> None:
+    (home / WORKDIR).mkdir(parents=True, exist_ok=True)
+    if workload.workdir:
+        workload.workdir.extract(home / WORKDIR)
+    for destination in sorted(workload.mounts, key=unpack_path):
+        tree, relative = workload.mounts[destination], Path(unpack_path(destination))
+        # A link that came with the workdir may lead to the user's own files.
+        for above in relative.parents[:-1]:
+            if (home / above).is_symlink() or (home / above).is_file():
+                raise RejectedError(
+                    f"The file mount {destination} lies under {above.name}, which the task's "
+                    "other files make a link or a file. Mount it somewhere else."
+                )
+        target = home / relative
+        if target.is_symlink() or target.is_file():
+            target.unlink()
+        elif tree.is_file and target.is_dir():
+            raise RejectedError(
+                f"The file mount {destination} is a file, but that path is a folder. "
+                "Add the file's name to it."
+            )
+        target.parent.mkdir(parents=True, exist_ok=True)
+        tree.extract(target)

@@ -1,0 +1,126 @@
+"""Ends runners' descendants. All the stops under way share each search of /proc."""
+
+import asyncio
+import os
+import signal
+import time
+from contextlib import suppress
+
+from msgspec import Struct
+
+from stoker.backends.interface import BackendError
+from stoker.backends.local.processes import Family, Process, find_families, recent_pids
+from stoker.backends.runner.records import Runner
+from stoker.host.watch import wait_for_wake
+
+_FIRST_PAUSE = 0.002
+_LONGEST_PAUSE = 0.25
+_HELPER_SECONDS = 3  # a process that is not ours to end may hold the log's pipe open for good
+_KILL_SECONDS = 30
+
+
+class _Stop(Struct):
+    grace: float
+    done: asyncio.Future[str | None]  # with what went wrong
+    warned_at: float | None = None
+    quiet_since: float | None = None
+    scripts: tuple[Process, ...] = ()
+
+
+class Stopper:
+    def __init__(self) -> None:
+        self._stops: dict[Runner, _Stop] = {}
+        self._joined = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    async def stop(self, runners: list[Runner], grace: float, *, exited: bool) -> None:
+        """`exited`: each has written its last line, so it need not be waited for itself."""
+        if exited and (pids := recent_pids(runners)):
+            families = find_families(runners, {}, pids)
+            if all(not f.scripts and f.helpers.keys() == {r.pid} for r, f in families.items()):
+                return
+        loop = asyncio.get_running_loop()
+        stops = [self._stops.setdefault(r, _Stop(grace, loop.create_future())) for r in runners]
+        self._joined.set()
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._work())
+        for stop in stops:
+            stop.grace = min(stop.grace, grace)
+        for stop in stops:
+            if problem := await asyncio.shield(stop.done):
+                raise BackendError(problem)
+
+    async def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def _work(self) -> None:
+        pause = _FIRST_PAUSE
+        problem = "The service is shutting down."
+        try:
+            while self._stops:
+                self._joined.clear()
+                began = time.monotonic()
+                await self._round()
+                if self._stops:
+                    # However many stops join, searching takes at most half of the time.
+                    await asyncio.sleep(max(time.monotonic() - began, _FIRST_PAUSE))
+                    pause = _FIRST_PAUSE if self._joined.is_set() else pause
+                    await wait_for_wake(self._joined, pause - _FIRST_PAUSE)
+                    pause = min(pause * 1.5, _LONGEST_PAUSE)
+        except OSError as error:
+            problem = f"Cannot search /proc for the job's processes: {error.strerror}."
+        finally:
+            while self._stops:
+                self._stops.popitem()[1].done.set_result(problem)
+
+    async def _round(self) -> None:
+        stops = dict(self._stops)
+        known = {process: runner for runner, stop in stops.items() for process in stop.scripts}
+        if pids := recent_pids(stops):
+            families = find_families(stops, known, pids)
+        else:
+            families = await asyncio.to_thread(find_families, stops, known, None)
+        for runner, stop in stops.items():
+            family = families.get(runner)
+            problem = _press(stop, family) if family else None
+            if problem or not family:
+                self._stops.pop(runner).done.set_result(problem)
+
+
+def _press(stop: _Stop, family: Family) -> str | None:
+    """Send the signals that are due. Returns why it is no use waiting longer, if so."""
+    now = time.monotonic()
+    stop.scripts = tuple(family.scripts.values())
+    if not family.scripts:
+        stop.quiet_since = stop.quiet_since or now
+        overdue = now - stop.quiet_since - _HELPER_SECONDS
+        for pid in family.helpers:
+            _signal(pid, signal.SIGKILL if overdue > 0 else signal.SIGCONT)
+    elif stop.warned_at is None:
+        # Only once, so that what a handler starts in order to save its work is left to finish.
+        stop.warned_at, stop.quiet_since, overdue = now, None, 0
+        _signal_scripts(family, signal.SIGTERM)
+        _signal_scripts(family, signal.SIGCONT)
+    elif (overdue := now - stop.warned_at - stop.grace) >= 0:
+        _signal_scripts(family, signal.SIGKILL)
+    if overdue < _KILL_SECONDS:
+        return None
+    pids = ", ".join(map(str, [*family.scripts, *family.helpers]))
+    return f"Processes {pids} outlive SIGKILL. They may be stuck on a disk or a GPU."
+
+
+def _signal_scripts(family: Family, number: int) -> None:
+    """By group where one of them leads it, which also reaches a child that was just forked."""
+    leaders = {pid for pid, process in family.scripts.items() if process.group == pid}
+    for pid, process in family.scripts.items():
+        if pid in leaders:
+            _signal(-pid, number)
+        elif process.group not in leaders:
+            _signal(pid, number)
+
+
+def _signal(pid: int, number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
