@@ -18,9 +18,12 @@ REDACTED = "<redacted>"
 _SHORTEST_SOUGHT = 6
 _HTTP_USERINFO = r"(?i)(https?://)[^/\s@]{1,512}@"
 _SHELL_WORD = r"""(?:'[^']*'|"[^"]*")+|[^\s'"]+"""
-_VARIABLE_FLAG = (
-    r"""(?<![\w-])(?P<flag>--secret|--env|-e)[ =]+(?P<quote>['"])?(?P<name>\w+)="""
-    rf"""(?P<value>(?(quote)(?:'"'"'|(?!(?P=quote)).)+|(?:{_SHELL_WORD})))"""
+_ASSIGNMENT = (
+    rf"""(?P<name>\w+)=(?P<value>(?(quote)(?:'"'"'|(?!(?P=quote)).)+|(?:{_SHELL_WORD})))"""
+)
+_VARIABLE_FLAGS = (
+    rf"""(?s)(?P<quote>['"])(?P<flag>--secret|--env)={_ASSIGNMENT}""",
+    rf"""(?s)(?<![\w-])(?P<flag>--secret|--env|-e)[ =]+(?P<quote>['"])?{_ASSIGNMENT}""",
 )
 
 
@@ -83,7 +86,8 @@ class _Masker:
             text = re.sub(URL_PASSWORD, _without_password, text)
             text = re.sub(_HTTP_USERINFO, rf"\1{REDACTED}@", text)
         if "=" in text:
-            text = re.sub(_VARIABLE_FLAG, self._flag, text)
+            for pattern in _VARIABLE_FLAGS:
+                text = re.sub(pattern, self._flag, text)
         return text
 
     def filled(self, text: str) -> str:

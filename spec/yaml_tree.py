@@ -58,6 +58,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, filename: str) -> Spec
     """Without PyYAML's excerpt of the line, which may hold a secret."""
     mark, start = error.problem_mark, error.context_mark
     line = mark.line + 1 if mark else 1
+    if "nesting depth" in str(error.problem):  # libyaml's own limit, met while looking ahead
+        return _too_deep(f"{filename}:{line}")
     context = ""
     if error.context and start and start.line + 1 != line:
         context = f" ({error.context} from line {start.line + 1})"
@@ -69,6 +71,10 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, filename: str) -> Spec
         "Check the indentation and the quotes.",
     ]
     return SpecError(f"{filename}:{line}: not valid YAML: {error.problem}{context}. {hints[0]}")
+
+
+def _too_deep(place: str) -> LimitError:
+    return LimitError(f"{place}: nested deeper than the limit of {MAX_DEPTH} levels.")
 
 
 class _Composer:
@@ -130,7 +136,7 @@ class _Composer:
         self._characters += characters
         self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
-            raise LimitError(f"{place}: nested deeper than the limit of {MAX_DEPTH} levels.")
+            raise _too_deep(place)
         if self._values > MAX_VALUES or self._characters > MAX_EXPANDED_CHARACTERS:
             raise LimitError(
                 f"{place}: with its aliases expanded, the file passes the limit of "
