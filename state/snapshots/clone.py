@@ -30,6 +30,8 @@ class Remote:
         self._secrets: list[str] = []
         if match := _URL.fullmatch(url):
             scheme, login, host, path = match.groups("")
+            if "@" in path and re.search(r":(?!\d+$)[^\]]*$", host):
+                raise SpecError("The password in the git URL holds a /. Write it as %2F.")
             self.url = scheme + host + path
             self._log_in(scheme + host, login, environ.get("GIT_TOKEN", "").strip())
         elif key := environ.get("GIT_SSH_KEY_PATH"):

@@ -89,7 +89,7 @@ class Exclusions(Struct, frozen=True):
         for name in Path(root).relative_to(folder).parts:
             rules = rules._with_gitignore(folder)
             folder = os.path.join(folder, name)
-            if rules._match(folder, name, True):
+            if name == ".git" or rules._match(folder, name, True):
                 # The user asked for this folder by name, so the repository has no say in it.
                 return cls(follows_git=True, repository=repository)
         return rules

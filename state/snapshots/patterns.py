@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 _TOKEN = re.compile(r"\\.|\[[!^]?+\]?+(?:\[:\w+:\]|\\.|[^\]])*+\]|.", re.DOTALL)
+_NAME = re.compile(rf"(?:(?!/)(?:{_TOKEN.pattern}))++", re.DOTALL)  # a class may hold a slash
 _CLASS_MEMBER = re.compile(r"\[:(\w+):\]|\\?(.)(?:-\\?(.))?", re.DOTALL)
 _NAMED_CLASSES = {
     "alnum": "0-9A-Za-z",
@@ -118,7 +119,7 @@ def _number_of(match: re.Match[str]) -> int:
 
 
 def _translate(glob: str) -> str:
-    *folders, last = glob.split("/")
+    *folders, last = _NAME.findall(glob) or [""]
     regex = "".join(
         "(?:[^/]+/)*" if each == "**" else f"{_translate_name(each)}/" for each in folders
     )

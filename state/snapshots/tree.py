@@ -23,7 +23,7 @@ class StoredTree:
         return stat.S_ISREG(self._layout.entries(self._snapshot)[0].mode)
 
     def extract(self, target: Path) -> None:
-        """Files and links in the way, `target` too, are replaced. A folder in the way is an error."""
+        """Replaces files and links in the way, `target` too, but never a folder."""
         entries = self._layout.entries(self._snapshot)
         target.parent.mkdir(parents=True, exist_ok=True)
         root = os.fsencode(target)
