@@ -24,6 +24,7 @@ from stoker.backends.runner.plan import Plan
 
 _KILL_SECONDS = 35  # how long the runner waits for KILL to work
 _MAX_RETRY_PAUSE = 2
+_STOPPED_EARLY = ".stopped"  # kept on this host, as there was no node yet to hold the marker
 
 
 class MachinePendingError(BackendError):
@@ -110,6 +111,9 @@ class RemoteBackend(Backend):
     # The contract.
 
     async def start(self, attempt: Attempt, workload: Workload) -> None:
+        if (attempt.folders.work / _STOPPED_EARLY).exists():
+            await self.stop(attempt)
+            return
         ranks = await all_of(self.rank(attempt, n) for n in range(attempt.machines.count))
         addresses = [rank.node.ip for rank in ranks]
         plans = [self._plan(rank, workload, addresses) for rank in ranks]
@@ -139,8 +143,16 @@ class RemoteBackend(Backend):
 
     async def stop(self, attempt: Attempt) -> None:
         async def stop_one(number: int) -> None:
-            with suppress(MachineGoneError, MachinePendingError):
+            try:
                 await self.stop_rank(await self.rank(attempt, number))
+            except MachineGoneError:
+                pass
+            except MachinePendingError:
+                try:
+                    attempt.folders.work.mkdir(parents=True, exist_ok=True)
+                    (attempt.folders.work / _STOPPED_EARLY).touch()
+                except OSError as error:
+                    raise BackendError(f"Cannot write {error.filename}: {error.strerror}") from None
 
         await all_of(map(stop_one, range(attempt.machines.count)))
 

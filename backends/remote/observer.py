@@ -32,7 +32,7 @@ class Ready(Struct, frozen=True):
     ended: bool = False  # none of their processes is left; only for nodes with `compute`
 
 
-# Pending, Lost and Exited are passed on as they are. Unknown counts only if the nodes are silent.
+# All but Ready are passed on as they are, whatever the records say.
 ProviderView = Ready | Pending | Lost | Exited | Unknown
 
 
@@ -99,12 +99,12 @@ class Observer:
                 self._view = view
                 has_ended = isinstance(view, Ready) and view.ended and not self._ended
                 # Only records read after the end show whether the runner left an exit line.
-                if has_ended or not isinstance(view, Ready | Unknown):
+                if has_ended or not isinstance(view, Ready):
                     self._ended |= has_ended
                     for watcher in self._watchers:
                         watcher.cancel()
                     self._watchers, self._states = [], {}
-                if isinstance(view, Ready | Unknown) and not self._watchers:
+                if isinstance(view, Ready) and not self._watchers:
                     self._watchers = [
                         self._spawn(self._watch(number, self._states))
                         for number in range(self._count)
@@ -132,7 +132,7 @@ class Observer:
         if self._outcome:
             return self._outcome
         observation = self._view
-        if isinstance(observation, Ready | Unknown):
+        if isinstance(observation, Ready):
             observation = self._from_nodes(observation)
             if isinstance(observation, Exited | Lost):
                 try:
@@ -146,7 +146,7 @@ class Observer:
             self._outcome = observation
         return observation
 
-    def _from_nodes(self, view: Ready | Unknown) -> Observation | None:
+    def _from_nodes(self, view: Ready) -> Observation | None:
         states = [self._states.get(number) for number in range(self._count)]
         known = [state for state in states if isinstance(state, RankState)]
         troubles = [state for state in states if isinstance(state, BackendError)]
@@ -157,11 +157,9 @@ class Observer:
         if isinstance(verdict, Lost):
             return verdict
         if troubles:
-            return view if isinstance(view, Unknown) else Unknown(str(troubles[0]), self._cut_off())
+            return Unknown(str(troubles[0]), self._cut_off())
         if len(known) < self._count:
-            return view if isinstance(view, Unknown) else None
-        if isinstance(view, Unknown):
-            return view if isinstance(verdict, Absent) else verdict
+            return None
         if isinstance(verdict, Absent) and self._ended:
             return Lost("the machines were given up before the attempt had started")
         if isinstance(verdict, Running) and view.notice:

@@ -88,10 +88,10 @@ class _Stage:
         for name, tree in [*trees.items(), *sorted(mounts, key=lambda mount: mount[0])]:
             await self.unpack("home", name, tree.tar(name))
         script = (
-            "[[ ! -e $record ]] || exit 0\n"
-            f"[[ -e $files ]] || (:\n{self._opening}commit_stage) || [[ -e $files || -e $record ]] "
-            "|| exit\n[[ ! -e $record ]] || exit 0\n"
+            f"[[ -e $record || -e $files ]] || (:\n{self._opening}commit_stage) ||\n"
+            "    [[ -e $record || -e $files ]] || exit\n"
             + call("install_program", self._rank.node.program, program_text())
+            + 'rm -rf -- "${stage%.*}".* 2>/dev/null\n[[ ! -e $record ]] || exit 0\n'
             + self._placing()
         )
         try:

@@ -30,10 +30,7 @@ install_program() { # PATH TEXT
 }
 
 commit_stage() {
-    list_folder "$stage/home/sky_workdir" >"$stage/uploaded" && mv -T -- "$stage" "$files" ||
-        [[ -e $files ]] || exit
-    rm -rf -- "${stage%.*}".* 2>/dev/null
-    return 0
+    list_folder "$stage/home/sky_workdir" >"$stage/uploaded" && mv -T -- "$stage" "$files"
 }
 
 copy_mount() { # SOURCE TARGET

@@ -1,0 +1,1 @@
+"""A simulated provider, whose machines are folders on this host and run real scripts."""

@@ -1,0 +1,98 @@
+"""Files on their way to an attempt, and back."""
+
+import pytest
+
+from stoker.spec.status import AttemptStatus
+from tests.backends.contract.harness import GATE, files_in
+from tests.backends.contract.scripts import HOSTILE
+
+
+class FilesContract:
+    async def test_the_workdir_and_mounts_arrive_as_submitted(self, harness, tmp_path):
+        source = tmp_path / "project"
+        (source / "empty").mkdir(parents=True)
+        (source / "tool").write_text("#!/bin/sh\necho tool\n")
+        (source / "tool").chmod(0o755)
+        (source / "link").symlink_to("tool")
+        (tmp_path / "single").write_text("single\n")
+        workdir = harness.tree(source)
+        mounts = {
+            "~/data/inner": harness.tree({"x": "inner\n"}),
+            "~/data": harness.tree({"deep/y": "outer\n"}),
+            "conf/renamed": harness.tree(tmp_path / "single"),
+            "~/sky_workdir/extra": harness.tree({"z": "extra\n"}),
+        }
+        (source / "tool").unlink()
+        job = await harness.launch(
+            "set -e; [[ $PWD -ef ~/sky_workdir && -d empty && -L link ]]; ./link\n"
+            "cat ~/data/inner/x ~/data/deep/y ~/conf/renamed extra/z",
+            workdir=workdir,
+            mounts=mounts,
+        )
+        exited = await job.finish()
+        assert await job.log() == b"tool\ninner\nouter\nsingle\nextra\n"
+        assert exited.status is AttemptStatus.SUCCEEDED
+
+    async def test_a_checkpoint_reaches_every_rank_of_the_next_attempt(self, harness):
+        first = await harness.launch(
+            'cd "$STOKER_CHECKPOINT_DIR" && mkdir -p step/empty && echo 41 > step/number\n'
+            'echo odd > "./$NAME"; echo old > stale; ln -s step latest',
+            env={"NAME": HOSTILE},
+        )
+        await first.finish()
+        await first.save_checkpoint()
+        await first.release()
+        saved = {"step/number": "41\n", HOSTILE: "odd\n", "stale": "old\n"}
+        assert files_in(first.folders.checkpoint) == saved
+
+        second = await harness.launch(
+            '(cd "$STOKER_CHECKPOINT_DIR" && [[ -d step/empty ]] && cat latest/number "./$NAME")\n'
+            f'((SKYPILOT_NODE_RANK)) && exit; {GATE}; cd "$STOKER_CHECKPOINT_DIR"\n'
+            "echo 42 > step/number; rm stale",
+            count=2,
+            after=first,
+            env={"NAME": HOSTILE},
+        )
+        assert [await second.prints("odd", rank) for rank in (0, 1)] == ["41\nodd\n"] * 2
+        await second.open_gate()
+        await second.finish()
+        await second.save_checkpoint()
+        assert files_in(first.folders.checkpoint) == {"step/number": "42\n", HOSTILE: "odd\n"}
+
+    async def test_a_running_attempts_checkpoint_is_saved(self, harness):
+        job = await harness.launch('echo 1 > "$STOKER_CHECKPOINT_DIR/step"; echo saved; sleep 900')
+        await job.prints("saved")
+        await job.save_checkpoint()
+        assert files_in(job.folders.checkpoint) == {"step": "1\n"}
+
+    async def test_an_attempt_that_never_started_leaves_the_checkpoint_alone(self, harness):
+        job = await harness.prepare()
+        job.folders.checkpoint.mkdir(parents=True)
+        (job.folders.checkpoint / "step").write_text("7")
+        await job.save_checkpoint()
+        await job.stop()
+        await job.save_checkpoint()
+        assert files_in(job.folders.checkpoint) == {"step": "7"}
+        assert await job.save_results() is None
+
+    async def test_results_come_home(self, harness):
+        job = await harness.launch(
+            "mkdir out; echo made > out/model; echo more >> changed",
+            workdir=harness.tree({"changed": "some\n", "untouched": "x"}),
+        )
+        await job.finish()
+        assert await job.save_results() is None
+        assert await job.save_results() is None
+        await job.release()
+        expected = {"out/model": "made\n", "changed": "some\nmore\n"}
+        if job.backend.writes_in_place:
+            expected["untouched"] = "x"
+        assert files_in(job.folders.results) == expected
+
+    async def test_results_past_the_limit_are_named_and_left_out(self, harness):
+        if harness.backend.writes_in_place:
+            pytest.skip("nothing is copied")
+        job = await harness.launch("head -c 5000 /dev/zero > a-large; echo 0.9 > score")
+        await job.finish()
+        assert "a-large" in await job.save_results(max_bytes=1000)
+        assert files_in(job.folders.results) == {"score": "0.9\n"}

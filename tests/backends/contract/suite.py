@@ -1,0 +1,9 @@
+"""The whole contract. A backend's test class extends it, and has a `harness` fixture."""
+
+from tests.backends.contract.files import FilesContract
+from tests.backends.contract.lifecycle import LifecycleContract
+from tests.backends.contract.scripts import ScriptsContract
+
+
+class Contract(LifecycleContract, ScriptsContract, FilesContract):
+    pass

@@ -1,0 +1,20 @@
+import pytest
+
+from tests.backends.contract.suite import Contract
+from tests.backends.sim.harness import SimHarness
+
+FAULTS = {"max_delay": 0.005, "error_rate": 0.1, "lost_reply_rate": 0.1, "max_listing_lag": 0.1}
+
+
+class TestCalmSim(Contract):
+    @pytest.fixture
+    async def harness(self, tmp_path):
+        async with SimHarness(tmp_path) as harness:
+            yield harness
+
+
+class TestFaultySim(Contract):
+    @pytest.fixture(params=[1, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3, 4))])
+    async def harness(self, tmp_path, request):
+        async with SimHarness(tmp_path, seed=request.param, **FAULTS) as harness:
+            yield harness
