@@ -60,10 +60,8 @@ def shell_text(words: tuple[str, ...]) -> str:
 
 def _quoted(word: str) -> str:
     # `NAME='a b'` is still an assignment at the start of a command; `'NAME=a b'` is not.
-    name, equals, value = word.partition("=")
-    if equals and value and name.isidentifier():
-        return f"{name}={shlex.quote(value)}"
-    return shlex.quote(word)
+    name, _, value = word.partition("=")
+    return f"{name}={shlex.quote(value)}" if _is_assignment(word) else shlex.quote(word)
 
 
 def _is_program(word: str) -> bool:
@@ -73,9 +71,14 @@ def _is_program(word: str) -> bool:
 
 
 def _is_shell_text(word: str) -> bool:
+    """Whether it is a whole command in quotes, and not just the first word of one."""
     return bool(re.search(r"[\s;&|<>]", word)) and not (
-        (re.match(r"\w+=", word) and not re.search(r"[;&|]", word)) or os.path.exists(word)
+        _is_assignment(word) or os.path.exists(word)
     )
+
+
+def _is_assignment(word: str) -> bool:
+    return "=" in word and word.partition("=")[0].isidentifier()
 
 
 def _is_task_file(word: str) -> bool:
@@ -99,11 +102,13 @@ def _separated(args: list[str], options: dict[str, click.Option]) -> list[str]:
     words = args[start:]
     if not words or words[0] == "--" or _is_task_file(words[0]):
         return args
-    if _is_shell_text(words[0]) or (re.match(r"\w+=.*\s", words[0]) and _ours(words[1:], options)):
+    if _is_shell_text(words[0]) or (_is_assignment(words[0]) and _ours(words, 1, options)):
+        return args
+    if run_as_sky() and "--" in words:  # SkyPilot drops it, wherever it stands
         return args
 
     before = args[:start]
-    end = next(n for n in range(1, len(words) + 1) if _ours(words[n:], options))
+    end = next(n for n in range(1, len(words) + 1) if _ours(words, n, options))
     command, tail = words[:end], words[end:]
     # A line that SkyPilot accepts, and that was plainly written for it, keeps its meaning.
     as_skypilot = (run_as_sky() or CONFIRMATIONS.intersection(tail)) and not any(
@@ -149,9 +154,8 @@ def _width(word: str, options: dict[str, click.Option]) -> int:
     return 1
 
 
-def _ours(words: list[str], options: dict[str, click.Option]) -> bool:
-    """Whether stoker could take every one of these words."""
-    position = 0
+def _ours(words: list[str], position: int, options: dict[str, click.Option]) -> bool:
+    """Whether stoker could take every word from that position on."""
     while position < len(words):
         word = words[position]
         name, _, value = word.partition("=")

@@ -19,9 +19,9 @@ from stoker.spec.durations import format_duration
 @click.option("-n", "--name", help="The newest job of this name, in place of an id.")
 @output_option
 def show(job_id: int | None, name: str | None, as_json: bool) -> None:
-    """Show a job: why it waits or how it ended, its attempts and events.
+    """Show why a job waits or how it ended.
 
-    With no ID, your newest job.
+    Also its attempts, events and results. With no ID, your newest job.
     """
     if job_id is not None and name is not None:
         raise click.UsageError("Give a job's id or its --name, not both.")

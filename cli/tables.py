@@ -39,11 +39,11 @@ def _draw(columns: dict[str, list[str]], expendable: list[str]) -> None:
 
     console = Console()
     widths = {heading: max(map(cell_len, [heading, *cells])) for heading, cells in columns.items()}
-    for heading in sorted(expendable, key=lambda heading: set(columns[heading]) != {BLANK}):
-        needed = sum(min(widths[kept], COMFORTABLE_WIDTH) + GAP for kept in columns) - GAP
-        if needed <= console.width:
-            break
-        del columns[heading]
+    blank = [heading for heading in expendable if set(columns[heading]) == {BLANK}]
+    for heading in dict.fromkeys([*blank, *expendable]):
+        wrap_at = console.width if heading in blank else COMFORTABLE_WIDTH
+        if sum(min(widths[kept], wrap_at) + GAP for kept in columns) - GAP > console.width:
+            del columns[heading]
 
     table = Table(box=None, padding=(0, GAP, 0, 0), pad_edge=False, header_style="bold")
     for heading in columns:

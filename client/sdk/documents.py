@@ -13,7 +13,7 @@ from stoker.spec.limits import MAX_DEPTH
 from stoker.spec.node import Node
 
 # Sections that the parser passes on as data; in the rest it reads each value from its text.
-DATA_SECTIONS = ("config", "experimental", "volumes", "service")
+DATA_SECTIONS = ("config", "experimental", "volumes", "service", "accelerator_args", "autostop")
 
 
 def to_yaml(documents: list[dict[str, Any]]) -> str:
@@ -26,15 +26,13 @@ def to_yaml(documents: list[dict[str, Any]]) -> str:
 
 
 def from_node(document: Node) -> dict[str, Any]:
-    return {
-        key: node.data() if key in DATA_SECTIONS else _as_written(node)
-        for key, node in document.entries().items()
-        if not node.is_null
-    }
+    return {key: _as_written(node) for key, node in document.entries().items() if not node.is_null}
 
 
 def _as_written(node: Node) -> Any:
     """A number or a boolean only where it would be written back the same: `010` stays text."""
+    if node.key in DATA_SECTIONS and not isinstance(node.value, str):
+        return node.data()
     if isinstance(node.value, dict):
         return {key: _as_written(value) for key, value in node.value.items()}
     if isinstance(node.value, list):

@@ -29,6 +29,7 @@ resources:
   ports: [8080, 9000-9010]
   labels: {team: 1.10}
   priority: 5
+  accelerator_args: {tpu_vm: False}
   job_recovery: {max_restarts_on_errors: 2, recover_on_exit_codes: [3], max_wait: 1h}
   ordered:
     - {infra: k8s/arn:aws/prod, accelerators: "nvidia:80GB+:2"}
