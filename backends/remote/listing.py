@@ -46,7 +46,8 @@ class Listing(Struct):
 
 
 def parse_listing(output: bytes) -> Listing:
-    listing, targets = Listing(), {}
+    listing = Listing()
+    targets: dict[str, str] = {}
     records = iter(os.fsdecode(output).split("\0")[:-1])
     try:
         for record in records:
@@ -172,7 +173,7 @@ class _Splitter:
 
     def __init__(self, target: Path, files: Mapping[str, Entry]) -> None:
         self._target = target
-        self._waiting = list(reversed(files.items()))
+        self._waiting = list(files.items())[::-1]
         self._file: BinaryIO | None = None
 
     def write(self, data: bytes) -> bytes | None:

@@ -131,9 +131,11 @@ class Observer:
     async def _conclude(self) -> Observation | None:
         if self._outcome:
             return self._outcome
-        observation = self._view
-        if isinstance(observation, Ready):
-            observation = self._from_nodes(observation)
+        observation: Observation | None
+        if not isinstance(self._view, Ready):
+            observation = self._view
+        else:
+            observation = self._from_nodes(self._view)
             if isinstance(observation, Exited | Lost):
                 try:
                     observation = await self._confirm(observation)

@@ -6,6 +6,7 @@ from tests.backends.sim.harness import SimHarness
 FAULTS = {"max_delay": 0.005, "error_rate": 0.1, "lost_reply_rate": 0.1, "max_listing_lag": 0.1}
 
 
+@pytest.mark.slow
 class TestCalmSim(Contract):
     @pytest.fixture
     async def harness(self, tmp_path):

@@ -1,0 +1,128 @@
+import os
+
+import pytest
+
+from stoker.backends.interface import BackendError
+from stoker.backends.remote import home_copy
+from tests.backends.contract.harness import GATE, files_in
+from tests.backends.sim.harness import SimHarness
+
+GOOD = {"a": "good\n", "b": "good\n"}
+ENTER = 'cd "$STOKER_CHECKPOINT_DIR"\n'
+
+
+@pytest.fixture
+async def sim(tmp_path):
+    # Long, so that no pause of a loaded machine passes for the end of a save.
+    async with SimHarness(tmp_path, checkpoint_settle=300) as harness:
+        yield harness
+
+
+async def resume(sim, script, files=GOOD):
+    """An attempt that has been given a checkpoint, and has got as far as printing `up`."""
+    earlier = await sim.prepare()
+    earlier.folders.checkpoint.mkdir(parents=True)
+    for name, text in files.items():
+        (earlier.folders.checkpoint / name).write_text(text)
+    job = await sim.launch(ENTER + script, machines=earlier.machines, after=earlier)
+    await job.prints("up")
+    return job
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        pytest.param("echo new > a; echo up; sleep 900", id="between two files"),
+        pytest.param("echo new > a; echo up; kill -KILL $$", id="killed outright"),
+        pytest.param(
+            "trap 'exit 0' TERM; echo new > a; exec 3> b; echo up; sleep 900 & wait",
+            id="file open, exits 0",
+        ),
+        pytest.param(
+            "trap 'echo new > a; exec 3> b; sleep 900' TERM; echo up; while :; do sleep 0.1; done",
+            id="handler outlasts the grace",
+        ),
+    ],
+)
+async def test_a_save_that_was_cut_short_does_not_replace_the_good_one(sim, script):
+    job = await resume(sim, script)
+    await job.stop()
+    await job.save_checkpoint()
+    assert files_in(job.folders.checkpoint) == GOOD
+
+
+async def test_a_save_made_in_answer_to_term_is_kept_and_only_changes_are_copied(sim):
+    job = await resume(
+        sim, "trap 'sleep 0.02; echo new > a; exit 143' TERM; echo up; sleep 900 & wait"
+    )
+    inode = (job.folders.checkpoint / "b").stat().st_ino
+    await job.stop()
+    await job.save_checkpoint()
+    assert files_in(job.folders.checkpoint) == {**GOOD, "a": "new\n"}
+    assert (job.folders.checkpoint / "b").stat().st_ino == inode
+
+
+async def test_an_open_file_holds_the_copy_back_but_a_log_does_not(tmp_path):
+    async with SimHarness(tmp_path, checkpoint_settle=0.05) as sim:
+        job = await resume(
+            sim,
+            "exec 3> a 4>> log; echo half >&3; echo line >&4; echo up; cd ~/sky_workdir\n"
+            f"{GATE}; echo rest >&3; exec 3>&-; echo closed; sleep 900",
+        )
+        with pytest.raises(BackendError, match="'a' is open for writing"):
+            await job.backend.save_checkpoint(job.attempt)
+        assert files_in(job.folders.checkpoint) == GOOD
+        await job.open_gate()
+        await job.prints("closed")
+        await job.save_checkpoint()
+        assert files_in(job.folders.checkpoint) == {**GOOD, "a": "half\nrest\n", "log": "line\n"}
+
+
+async def test_a_script_that_saves_often_is_copied_between_two_saves(sim):
+    job = await resume(
+        sim, "for n in {1..9999}; do echo $n > a; echo $n > b; echo up; sleep 0.3; done"
+    )
+    await job.save_checkpoint()
+    saved = files_in(job.folders.checkpoint)
+    assert saved["a"] == saved["b"] != GOOD["a"]
+
+
+async def test_a_link_into_the_folder_still_leads_there_in_the_next_attempt(sim):
+    job = await resume(sim, 'ln -s "$PWD/a" latest; echo up')
+    await job.finish()
+    await job.save_checkpoint()
+    assert os.readlink(job.folders.checkpoint / "latest") == "a"
+
+
+async def test_a_swap_without_exchange_that_was_killed_midway_is_undone(sim, monkeypatch):
+    monkeypatch.setattr(home_copy, "exchange", lambda *_: False)
+    job = await resume(sim, "echo new > a; echo up")
+    await job.finish()
+    await job.save_checkpoint()
+    folder = job.folders.checkpoint
+    folder.rename(folder.with_name(f".{folder.name}.aside"))
+    assert await (await sim.launch(f"{ENTER}cat a b", after=job)).prints("good") == "new\ngood\n"
+
+
+async def test_a_checkpoint_moves_to_and_from_shared_storage(sim, tmp_path):
+    step = ENTER + "echo $(($(cat n 2>/dev/null) + 1)) > n; cat n"
+
+    async def attempt(harness, after, save=True):
+        job = await harness.launch(step, after=after)
+        await job.finish()
+        if save:
+            await job.save_checkpoint()
+        return job
+
+    async with SimHarness(tmp_path, checkpoint_dir=str(tmp_path / "shared")) as shared:
+        job = await attempt(sim, None)
+        job = await attempt(shared, job, save=False)  # so the shared folder is the newer
+        for harness in (shared, sim, shared):
+            job = await attempt(harness, job)
+        assert files_in(job.folders.checkpoint) == {"n": "5\n"}
+        assert files_in(tmp_path / "shared" / job.attempt.checkpoint_name) == {"n": "5\n"}
+
+        job = await shared.launch(f"{step}; sleep 900", after=job)
+        await job.prints("6")
+        await job.save_checkpoint()
+        assert files_in(job.folders.checkpoint) == {"n": "5\n"}
