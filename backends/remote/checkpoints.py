@@ -128,10 +128,15 @@ def _last_change(listing: Listing) -> int:
 
 def _is_one_burst(listing: Listing, saved: Mapping[str, Entry], quiet: float) -> bool:
     """All files were written together, and none is missing: a script that saves very often."""
-    files = [entry for entry in listing.entries.values() if not stat.S_ISDIR(entry.mode)]
-    times = [entry.ctime_ns for entry in files if entry.inode not in listing.appending] or [0]
-    enough = len(files) >= sum(not stat.S_ISDIR(entry.mode) for entry in saved.values())
-    return enough and 2 * (max(times) - min(times)) / 1e9 <= quiet
+    files = {path: entry for path, entry in listing.entries.items() if stat.S_ISREG(entry.mode)}
+    if len(files) < sum(stat.S_ISREG(entry.mode) for entry in saved.values()):
+        return False
+    files = {path: entry for path, entry in files.items() if entry.inode not in listing.appending}
+    # A file that was only restored is recent too, yet belongs to an earlier save.
+    if any(path in saved and saved[path].content == files[path].content for path in files):
+        return False
+    times = [entry.ctime_ns for entry in files.values()] or [0]
+    return 2 * (max(times) - min(times)) / 1e9 <= quiet
 
 
 def _relocated(entries: Mapping[str, Entry], folder: str) -> dict[str, Entry]:

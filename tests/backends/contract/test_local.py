@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 
 from tests.backends.contract.harness import Harness
@@ -6,7 +8,7 @@ from tests.backends.contract.suite import Contract
 
 class LocalHarness(Harness):
     infra_name = "local"
-    hosts = ("local",)
+    hosts = (socket.gethostname(),)
     can_lose_machines = False
 
 

@@ -32,7 +32,7 @@ async def resume(sim, script, files=GOOD):
 @pytest.mark.parametrize(
     "script",
     [
-        pytest.param("echo new > a; echo up; sleep 900", id="between two files"),
+        pytest.param("echo new > a; sleep 0.3; echo up; sleep 900", id="between two files"),
         pytest.param("echo new > a; echo up; kill -KILL $$", id="killed outright"),
         pytest.param(
             "trap 'exit 0' TERM; echo new > a; exec 3> b; echo up; sleep 900 & wait",
