@@ -24,7 +24,8 @@ from stoker.backends.interface import (
 from stoker.backends.inventory import Feature, Host, Inventory
 from stoker.backends.local import base_environment, capacity
 from stoker.backends.local.commands import output_of, stream
-from stoker.backends.local.launcher import Launcher
+from stoker.backends.local.launchers import SHORT_JOB_SECONDS, Launchers
+from stoker.backends.local.processes import LONG_AGO, Moment
 from stoker.backends.local.record_folder import RecordFolder
 from stoker.backends.local.settings import LocalSettings
 from stoker.backends.local.staging import stage
@@ -33,7 +34,7 @@ from stoker.backends.observation import Observation, Unknown
 from stoker.backends.runner.environment import rank_variables
 from stoker.backends.runner.plan import WORKDIR, Plan, docker_image
 from stoker.backends.runner.program import program_name, program_text
-from stoker.backends.runner.records import judge, rank_name
+from stoker.backends.runner.records import RankState, judge, rank_name
 from stoker.host.files import remove_tree, write_atomically
 from stoker.host.identity import boot_id
 from stoker.host.watch import FolderWatcher, wait_for_wake
@@ -55,7 +56,8 @@ class LocalBackend(Backend):
         self._watcher = FolderWatcher()
         self._records = RecordFolder(folder / "records", self._watcher)
         self._stopper = Stopper()
-        self._launcher: Launcher | None = None
+        self._launchers = Launchers(self._runner)
+        self._started: dict[str, Moment] = {}  # by rank name, until stopped
         self._can_mount: bool | None = None
         self._stopped: dict[str, set[str]] = {}  # rank names by machine key, until released
         self._prune_at = 0.0
@@ -127,6 +129,7 @@ class LocalBackend(Backend):
     async def start(self, attempt: Attempt, workload: Workload) -> None:
         machines, names = attempt.machines, _rank_names(attempt)
         with _as_backend_error("start the job"):
+            before = Moment.now()
             ranks = [rank for rank, name in enumerate(names) if not self._records.exists(name)]
             if not ranks:
                 return
@@ -154,13 +157,10 @@ class LocalBackend(Backend):
                 for home in homes:
                     _make_folder(f"{home}/{WORKDIR}")
 
-            launcher = self._new_launcher(handed_down) if handed_down else self._shared_launcher()
-            try:
-                for plan, text in zip(plans, texts, strict=True):
-                    await launcher.launch(plan.name, text)
-            finally:
-                if handed_down:
-                    await launcher.close()
+            for plan, text in zip(plans, texts, strict=True):
+                self._started.setdefault(plan.name, before)
+                plain = not (plan.image or workload.setup)
+                await self._launchers.launch(plan.name, text, handed_down, may_be_short=plain)
 
     async def stop(self, attempt: Attempt) -> None:
         names = _rank_names(attempt)
@@ -175,7 +175,7 @@ class LocalBackend(Backend):
         while True:
             try:
                 if states:
-                    await self._records.wait_for_change(names, states)
+                    await self._wait_for_change(names, states)
                 states = [self._records.state(name) for name in names]
                 host = self._other_host(attempt.machines, names)
                 now = Unknown(_elsewhere(host)) if host else judge(states)
@@ -204,7 +204,7 @@ class LocalBackend(Backend):
                     while data := _read_log(path, offset):
                         offset += len(data)
                         yield data
-                    await wait_for_wake(changed, None)
+                    await wait_for_wake(changed, math.inf)
 
     async def exec(
         self,
@@ -238,8 +238,7 @@ class LocalBackend(Backend):
 
     async def close(self) -> None:
         await self._stopper.close()
-        if self._launcher:
-            await self._launcher.close()
+        await self._launchers.close()
 
     def _base_environment(
         self, machines: Machines, workload: Workload
@@ -299,7 +298,16 @@ class LocalBackend(Backend):
                 + ("Mount it under ~/ instead." if absolute else "Take `home: host` off the infra.")
             )
 
+    async def _wait_for_change(self, names: list[str], states: list[RankState]) -> None:
+        # A short job ends within this, and so never pays for a file watch.
+        if len(names) == 1 and states[0].alive and (ended := self._launchers.end_of(names[0])):
+            await wait_for_wake(ended, SHORT_JOB_SECONDS)
+        if [self._records.state(name) for name in names] == states:
+            await self._records.wait_for_change(names, states)
+
     async def _stop_ranks(self, machines: Machines, names: list[str]) -> None:
+        since = min(self._started.pop(name, LONG_AGO) for name in names)
+        self._launchers.jobs_are_short = time.monotonic() - since.at < SHORT_JOB_SECONDS
         host = self._other_host(machines, names)
         records = [self._records.mark_stopped(name) for name in names]
         runners = [record.runner for record in records if record.runner]
@@ -311,7 +319,7 @@ class LocalBackend(Backend):
             await output_of(argv, base_environment.runner_environment(), (grace + 120) * len(names))
         elif runners := [runner for runner in runners if runner.boot_id == boot_id()]:
             exited = all(record.exit_code is not None for record in records)
-            await self._stopper.stop(runners, machines.stop_grace, exited=exited)
+            await self._stopper.stop(runners, machines.stop_grace, since, exited=exited)
 
     def _other_host(self, machines: Machines, names: list[str]) -> str | None:
         """Machines can share a home over NFS. One that was only renamed keeps its boot id."""
@@ -326,20 +334,12 @@ class LocalBackend(Backend):
         program = self.folder / program_name()
         if not program.exists():
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._records.path.mkdir(exist_ok=True)
             write_atomically(program, program_text().encode(), mode=0o644, durable=True)
         bash = shutil.which("bash", path=base_environment.runner_environment()["PATH"])
         if bash is None:
             raise RejectedError("Jobs run in bash, which this machine lacks. Install it.")
         return [bash, "-p", *map(str, (program, *arguments))]
-
-    def _new_launcher(self, handed_down: dict[str, str]) -> Launcher:
-        _make_folder(str(self._records.path))
-        return Launcher(self._runner("serve"), base_environment.runner_environment() | handed_down)
-
-    def _shared_launcher(self) -> Launcher:
-        if not (self._launcher and self._launcher.accepts_plans):
-            self._launcher = self._new_launcher({})
-        return self._launcher
 
     async def _mounts_work(self) -> bool:
         if self._can_mount is None:

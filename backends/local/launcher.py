@@ -1,20 +1,28 @@
-"""A resident bash that forks a runner for each plan, which costs far less than starting one."""
+"""A resident bash that takes plans: the runner's `serve` or `repeat`."""
 
 import asyncio
 import os
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from stoker.backends.interface import BackendError
 
 _REPLY_SECONDS = 60
+_EXIT_SECONDS = 5
 
 
 class Launcher:
     """Its runners outlive it. It exits when its input closes, so also when this process dies."""
 
-    def __init__(self, command: list[str], env: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        command: list[str],
+        env: Mapping[str, str],
+        on_free: Callable[["Launcher"], None] = lambda _: None,
+    ) -> None:
+        """`on_free` is called whenever it says that it is idle, and when it has ended."""
+        self._on_free = on_free
         self._loop = asyncio.get_running_loop()
         self._replies: dict[str, list[asyncio.Future[str]]] = {}
         self._unsent = bytearray()
@@ -64,13 +72,18 @@ class Launcher:
         if word == "failed":
             raise BackendError(f"Cannot start the runner: {cause}.")
 
+    def end_input(self) -> None:
+        if self.accepts_plans:
+            self.accepts_plans = False
+            self._loop.remove_writer(self._input)
+            os.close(self._input)
+
     async def close(self) -> None:
-        self._close_input()
-        try:
-            async with asyncio.timeout(_REPLY_SECONDS):
+        """Not for one that is running a job itself."""
+        self.end_input()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_EXIT_SECONDS):
                 await self._ended.wait()
-        except TimeoutError:
-            self._kill()
 
     def _send(self) -> None:
         try:
@@ -93,24 +106,21 @@ class Launcher:
         *lines, self._unread = (self._unread + data).split(b"\n")
         for line in lines:
             name, _, text = line.decode(errors="replace").partition(" ")
-            self._answer(name, text)
+            if text == "idle":
+                self._on_free(self)
+            else:
+                self._answer(name, text)
 
     def _answer(self, name: str, text: str) -> None:
         for reply in self._replies.pop(name, ()):
             if not reply.done():
                 reply.set_result(text)
 
-    def _close_input(self) -> None:
-        if self.accepts_plans:
-            self.accepts_plans = False
-            self._loop.remove_writer(self._input)
-            os.close(self._input)
-
     def _kill(self) -> None:
         if self._ended.is_set():
             return
         self._ended.set()
-        self._close_input()
+        self.end_input()
         self._loop.remove_reader(self._output)
         os.close(self._output)
         with suppress(ProcessLookupError, ChildProcessError):
@@ -118,3 +128,4 @@ class Launcher:
             os.waitpid(self._pid, 0)
         for name in list(self._replies):
             self._answer(name, "failed its bash died or hung, perhaps at a limit on processes")
+        self._on_free(self)

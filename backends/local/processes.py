@@ -6,6 +6,7 @@ import resource
 import time
 from collections.abc import Collection, Iterable
 from functools import cache
+from itertools import chain
 
 from msgspec import Struct
 
@@ -29,14 +30,27 @@ class Family(Struct):
     helpers: dict[int, Process] = {}  # the runner and its log copier
 
 
-def recent_pids(runners: Iterable[Runner]) -> range | None:
-    """Every pid given out since they started, if those are few and cannot have wrapped round."""
-    oldest = min(runners, key=lambda runner: (runner.ticks, runner.pid))
-    age = time.clock_gettime(time.CLOCK_BOOTTIME) - oldest.ticks / os.sysconf("SC_CLK_TCK")
-    last = _last_pid()
-    if last is None or age * _MAX_FORKS_PER_SECOND > _pid_limit():
-        return None
-    return range(oldest.pid, last + 1) if 0 <= last - oldest.pid < _FEW_PIDS else None
+class Moment(Struct, frozen=True, order=True):
+    """Taken before a runner starts, it narrows the search for what the runner left."""
+
+    at: float
+    last_pid: int
+
+    @classmethod
+    def now(cls) -> "Moment":
+        return cls(time.monotonic(), _last_pid() or 0)
+
+    def pids_since(self) -> range | None:
+        """All that were given out since, if those are few and cannot have wrapped round."""
+        if (time.monotonic() - self.at) * _MAX_FORKS_PER_SECOND > _pid_limit():
+            return None
+        last = _last_pid()
+        if last is None or not 0 <= last - self.last_pid < _FEW_PIDS:
+            return None
+        return range(self.last_pid, last + 1)
+
+
+LONG_AGO = Moment(float("-inf"), 0)
 
 
 def find_families(
@@ -57,7 +71,7 @@ def find_families(
         (family.helpers if helper else family.scripts)[process.pid] = process
         owners[process.pid] = process, runner
 
-    for pid in _pids_to_date(pids):
+    for pid in chain((runner.pid for runner in runners), _pids_to_date(pids)):
         mark = _mark_of(pid)
         if mark == resource.RLIM_INFINITY:
             unmarked.append(pid)

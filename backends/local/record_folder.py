@@ -18,8 +18,6 @@ from stoker.backends.runner.records import (
 from stoker.host.identity import boot_id, start_ticks, wait_for_exit
 from stoker.host.watch import FolderWatcher, wait_for_wake
 
-_SHORT_JOB_SECONDS = 0.1
-
 
 class RecordFolder:
     def __init__(self, path: Path, watcher: FolderWatcher) -> None:
@@ -72,12 +70,6 @@ class RecordFolder:
     async def wait_for_change(self, names: Sequence[str], states: list[RankState]) -> None:
         records = [state.record for state in states if state.alive and state.record]
         runners = [record.runner for record in records if record.runner]
-        # Most short jobs end within this, and so never pay for a file watch.
-        if len(states) == len(runners) == 1 and not records[0].in_setup:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_SHORT_JOB_SECONDS):
-                    return await wait_for_exit(runners[0].pid, runners[0].ticks)
-
         changed = asyncio.Event()
 
         def on_file(name: str) -> None:
@@ -98,8 +90,8 @@ class RecordFolder:
             for runner in runners:
                 stack.callback(asyncio.create_task(on_exit(runner)).cancel)
             if [self.state(name) for name in names] == states:
-                await wait_for_wake(changed, CLAIM_SECONDS if len(runners) < len(records) else None)
-        return None
+                seconds = CLAIM_SECONDS if len(runners) < len(records) else float("inf")
+                await wait_for_wake(changed, seconds)
 
     def prune(self, in_use: set[str]) -> None:
         """Remove the old records of stopped attempts. Blocks."""

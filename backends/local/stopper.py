@@ -9,7 +9,7 @@ from contextlib import suppress
 from msgspec import Struct
 
 from stoker.backends.interface import BackendError
-from stoker.backends.local.processes import Family, Process, find_families, recent_pids
+from stoker.backends.local.processes import Family, Moment, Process, find_families
 from stoker.backends.runner.records import Runner
 from stoker.host.watch import wait_for_wake
 
@@ -21,6 +21,7 @@ _KILL_SECONDS = 30
 
 class _Stop(Struct):
     grace: float
+    since: Moment
     done: asyncio.Future[str | None]  # with what went wrong
     warned_at: float | None = None
     quiet_since: float | None = None
@@ -33,14 +34,18 @@ class Stopper:
         self._joined = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
-    async def stop(self, runners: list[Runner], grace: float, *, exited: bool) -> None:
+    async def stop(
+        self, runners: list[Runner], grace: float, since: Moment, *, exited: bool
+    ) -> None:
         """`exited`: each has written its last line, so it need not be waited for itself."""
-        if exited and (pids := recent_pids(runners)):
+        if exited and (pids := since.pids_since()):
             families = find_families(runners, {}, pids)
             if all(not f.scripts and f.helpers.keys() == {r.pid} for r, f in families.items()):
                 return
         loop = asyncio.get_running_loop()
-        stops = [self._stops.setdefault(r, _Stop(grace, loop.create_future())) for r in runners]
+        stops = [
+            self._stops.setdefault(r, _Stop(grace, since, loop.create_future())) for r in runners
+        ]
         self._joined.set()
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._work())
@@ -78,7 +83,7 @@ class Stopper:
     async def _round(self) -> None:
         stops = dict(self._stops)
         known = {process: runner for runner, stop in stops.items() for process in stop.scripts}
-        if pids := recent_pids(stops):
+        if pids := min(stop.since for stop in stops.values()).pids_since():
             families = find_families(stops, known, pids)
         else:
             families = await asyncio.to_thread(find_families, stops, known, None)

@@ -7,9 +7,9 @@ is_running() { # PID [TICKS]
     [[ ${_stat[0]} != [ZX] || ${_stat[17]} -gt 1 ]] && [[ ${2:-${_stat[19]}} == "${_stat[19]}" ]]
 }
 
-read_runner() { # sets _pid and _ticks; fails unless the record names a runner of this boot
+read_runner() { # sets _pid, _ticks and _mark; fails unless the record names a runner of this boot
     local word boot
-    while read -r word _pid _ticks boot; do
+    while read -r word _pid _ticks boot _mark; do
         [[ $word == start ]] && { [[ $boot == "$_boot" ]]; return; }
     done <"$_record"
     return 1
@@ -121,7 +121,7 @@ end_processes() { # GRACE
 }
 
 command_stop() {
-    local root=$1 key=$2 grace=$3 name mark failed=0
+    local root=$1 key=$2 grace=$3 name failed=0
     local -A marks=() runners=()
     [[ -d $root/records ]] || mkdir -p -- "$root/records" || return
     for name in "${@:4}"; do
@@ -132,8 +132,9 @@ command_stop() {
         # On a full disk the line may not fit, but the file alone bars a start.
         record stop || [[ -e $_record ]] || return
         read_runner || continue
-        mark=$(((_ticks << 22 | _pid) * 2))
-        marks[$mark]=script marks[$((mark + 1))]=helper runners[$_pid]=$_ticks
+        marks[$_mark]=script marks[$((_mark + 1))]=helper
+        # Once it has written its exit, it may have gone on to another job.
+        record_has exit || runners[$_pid]=$_ticks
     done
     for name in "${@:4}"; do
         remove_container "$root/machines/$key/$name" "$grace"
@@ -186,7 +187,7 @@ command_exec() {
     printf -v _plan '_public=%q' "$_public"
     load_plan
     shift 3
-    read_runner && ulimit -S -x $(((_ticks << 22 | _pid) * 2)) 2>/dev/null
+    read_runner && ulimit -S -x "$_mark" 2>/dev/null
     [[ ! $_image ]] || exec_in_container "$@"
     enter run "$@"
 }

@@ -71,13 +71,14 @@ class Plan(Struct, frozen=True, kw_only=True):
             "python_layer": not inline and self.shared_machine and bool(workload.setup),
             "startup": self.startup,
             "prelude": self.prelude,
+            "image": self.image,
         }
-        if image := self.image:
+        if self.image:
             gpus = ",".join(map(str, shares[self.rank].gpus)) if shares else "inherit"
-            words |= {"image": image, "runtime": self.container_runtime, "gpus": gpus}
+            words |= {"runtime": self.container_runtime, "gpus": gpus}
         account = {name: self.base_env[name] for name in ("PATH", "HOME") if name in self.base_env}
         # Kept on disk, for `exec`.
-        public = [f"_{name}={_word(value)}" for name, value in words.items() if value] + [
+        public = [f"_{name}={_word(value) if value else ''}" for name, value in words.items()] + [
             _array("mounts", map(normal_destination, workload.mounts)),
             _array("binds", self.binds),
             _array("setup_env", _assignments(self.variables.setup) if workload.setup else ()),

@@ -17,11 +17,7 @@ class Runner(Struct, frozen=True):
     pid: int
     ticks: int
     boot_id: str
-
-    @property
-    def mark(self) -> int:
-        """The soft RLIMIT_LOCKS of the script's processes. The runner's own is one more."""
-        return (self.ticks << 22 | self.pid) * 2
+    mark: int  # the soft RLIMIT_LOCKS of the script's processes; the runner's own is one more
 
 
 class Record(Struct, frozen=True):
@@ -50,8 +46,10 @@ def parse_record(text: str) -> Record:
     in_setup, stopped = True, False
     for line in text.split("\n")[:-1]:
         match line.split(" "):
-            case ["start", pid, ticks, boot_id] if pid.isdecimal() and ticks.isdecimal():
-                runner = Runner(int(pid), int(ticks), boot_id)
+            case ["start", pid, ticks, boot_id, mark] if all(
+                map(str.isdecimal, (pid, ticks, mark))
+            ):
+                runner = Runner(int(pid), int(ticks), boot_id, int(mark))
             case ["phase", phase]:
                 in_setup = phase == "setup"
             case ["reason", *words]:

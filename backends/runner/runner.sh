@@ -6,6 +6,7 @@
 #   start  < PLAN                 detach a runner; print `NAME started|taken|failed CAUSE`
 #   run    < PLAN                 the same in the foreground; exit with the script's code
 #   serve  < PLANS                `start` for each `<length>\n<plan>`, with no new bash
+#   repeat < PLANS                `run` for each in turn, then print `NAME idle`; for short jobs
 #   status ROOT NAME...           print `boot ID`, then for each `rank NAME absent|alive|gone`
 #                                 and the lines of its record; records.py reads this
 #   stop   ROOT KEY GRACE NAME... TERM, GRACE whole seconds, KILL; 0 once nothing is left and
@@ -25,7 +26,7 @@
 #
 # The runner goes on only if it creates the record (O_EXCL, which NFS honours); `stop` creates it
 # too. Then both append lines, whose order tells what caused what:
-#   start PID TICKS BOOT_ID       the runner. An empty record is one about to write this.
+#   start PID TICKS BOOT_ID MARK  the runner. An empty record is one about to write this.
 #   phase setup|run
 #   notice                        the runner got TERM from outside, and passed it on
 #   reason TEXT                   what the exit code alone does not say
@@ -34,7 +35,7 @@
 #   stop
 #
 # Descendants are known by their soft limit on file locks, which Linux ignores but hands down:
-# (TICKS << 22 | PID) * 2 for the script's, and one more for the runner and its log copier.
+# MARK for the script's, and one more for the runner and its log copier.
 #
 # Variables that must survive the task's own begin with an underscore.
 
@@ -94,12 +95,12 @@ claim() { # prints the reply
         return 1
     fi
     set +C
-    read_stat "$BASHPID"
-    _mark=$(((_stat[19] << 22 | BASHPID) * 2))
+    [[ $_ticks ]] || { read_stat "$BASHPID" && _ticks=${_stat[19]}; }
+    _mark=$(((_ticks & 0xffffffff) << 31 | BASHPID << 9 | _serial << 1))
     ulimit -S -x $((_mark + 1))
     _phase=run
     [[ $_setup || $_image ]] && _phase=setup
-    if write_files && record "start $BASHPID ${_stat[19]} $_boot" "phase $_phase"; then
+    if write_files && record "start $BASHPID $_ticks $_boot $_mark" "phase $_phase"; then
         echo "$_name started"
         return 0
     fi
@@ -118,7 +119,7 @@ copy_log() {
 
 open_log_pipe() {
     # From bash 5.1 a here-string is a pipe that costs no process, so the copier can come later.
-    if ((BASH_VERSINFO[0] * 100 + BASH_VERSINFO[1] >= 501)) && [[ $_phase == run ]]; then
+    if ((BASH_VERSINFO[0] * 100 + BASH_VERSINFO[1] >= 501)) && [[ $_phase$LC_ALL == runC ]]; then
         exec 4<<<''
         read -r -u 4 _
         [[ -p /proc/self/fd/4 ]] && exec 5>/proc/self/fd/4 && _copier_owed=1 && return
@@ -129,7 +130,7 @@ open_log_pipe() {
 start_copier_unless_silent() {
     local byte=
     exec 5>&-
-    LC_ALL=C IFS='' read -r -d '' -n 1 -t 0.05 -u 4 byte
+    IFS='' read -r -d '' -n 1 -t 0.05 -u 4 byte
     case $?,$byte in
     1,) return ;;
     0,) printf '\0' >&3 ;;
@@ -140,7 +141,7 @@ start_copier_unless_silent() {
 
 pass_on_notice() {
     _interrupted=1
-    [[ $_noticed ]] || record notice
+    [[ $_noticed || ! $_claimed ]] || record notice
     _noticed=1
     [[ ! $_child ]] || kill -TERM -- "-$_child"
 }
@@ -178,16 +179,16 @@ run_phases() {
     run_child enter run "$BASH" "$_stem.run"
 }
 
-run_rank() {
-    _child='' _noticed='' _copier_owed=''
-    load_plan
+become_runner() {
+    _child='' _noticed='' _ticks='' _serial=0 _code=0
     # Whoever asked may be dead by the time of the reply.
     trap : PIPE
-    trap '_noticed=early' TERM HUP INT
-    claim || exit 0
     trap pass_on_notice TERM HUP INT
-    [[ $_noticed != early ]] || record notice
-    exec </dev/null >/dev/null
+}
+
+supervise() {
+    _claimed=1 _copier_owed=''
+    [[ ! $_noticed ]] || record notice
     open_log_pipe
     if [[ $_image ]]; then
         run_container
@@ -195,6 +196,13 @@ run_rank() {
         run_phases
         record_exit "$_code"
     fi
+    _claimed=''
+}
+
+run_rank() {
+    become_runner
+    load_plan
+    claim && exec </dev/null >/dev/null && supervise
     exit "$_code"
 }
 
@@ -214,21 +222,37 @@ shed_inheritance() {
     cd / && exec 2>/dev/null
 }
 
+read_plan() {
+    read -r _length && IFS='' read -r -N "$_length" _plan
+}
+
 serve() {
-    local _length
-    while read -r _length && IFS='' read -r -N "$_length" _plan; do
-        detach_rank
+    while read_plan; do detach_rank; done
+}
+
+repeat() {
+    become_runner
+    while read_plan && [[ ! $_noticed ]]; do
+        load_plan
+        claim && supervise
+        # A `stop` under way waits for this process to end.
+        if [[ $_noticed ]] || ((++_serial > 255)) || record_has stop; then return; fi
+        ulimit -S -x 1
+        exec 3>&- 4<&- 5>&-
+        echo "$_name idle"
     done
 }
 
 main() {
-    _program=$0 _tools=$PATH
+    _program=$0 _tools=$PATH _claimed=''
+    # Not exported. It spares this shell from loading the locale that a script is given.
+    : "${LC_ALL=C}"
     [[ $_program == /* ]] || _program=$PWD/$0
     read -r _boot </proc/sys/kernel/random/boot_id
     case $1 in
     start) _plan=$(cat) && shed_inheritance && detach_rank ;;
     run) _plan=$(cat) && shed_inheritance && run_rank ;;
-    serve) shed_inheritance && serve ;;
+    serve | repeat) shed_inheritance && "$1" ;;
     status | stop | release | owned | exec | probe | mounted | contained) "command_$1" "${@:2}" ;;
     *) echo "unknown command: $1" >&2 && return 2 ;;
     esac
