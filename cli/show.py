@@ -70,8 +70,8 @@ def _summary(job: JobDetail) -> dict[str, object]:
     first = job.tasks[0]
     failure = next((task.failure_reason for task in job.tasks if task.failure_reason), None)
     return {
-        "Details": job.details,
-        "Failure": None if failure == job.details else failure,
+        "Details": None if failure and job.details == f"Failure: {failure}" else job.details,
+        "Failure": failure,
         "Exit code": job.exit_code,
         "Entrypoint": first.entrypoint,
         "Submitted": f"{local_time(first.submitted_at)} by {first.user_name}",
