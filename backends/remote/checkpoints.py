@@ -34,9 +34,13 @@ async def save_checkpoint(head: Rank, settle: float) -> None:
     async with copy.held():
         saved = await in_thread(list_here, copy.path)
         while True:
-            record, listing, interrupted = await _look(head)
+            record, listing, interrupted, boot_id = await _look(head)
             ended = record.stopped or record.exit_code is not None
             if not record.runner or not listing.entries or (head.checkpoint_dir and not ended):
+                return
+            # A crash may have come in the middle of a save, and leaves no sign of when it came.
+            restarted = not head.node.compute and record.runner.boot_id != boot_id
+            if restarted and record.exit_code is None:
                 return
             entries = _relocated(listing.entries, head.checkpoint)
             if _contents(entries) == _contents(saved):
@@ -59,11 +63,12 @@ async def save_checkpoint(head: Rank, settle: float) -> None:
             await run_script(head.node.shell, script)
 
 
-async def _look(head: Rank) -> tuple[Record, Listing, Listing]:
-    """The record, the folder, and what `stop` noted of it before each signal."""
+async def _look(head: Rank) -> tuple[Record, Listing, Listing, str]:
+    """The record, the folder, what `stop` noted of it before each signal, and the boot id."""
     boundary = os.urandom(16).hex()
     script = (
         f"{library('files')}{call('set', '--', head.record, head.stem, head.checkpoint)}"
+        f"cat /proc/sys/kernel/random/boot_id; printf {boundary}\n"
         f'cat -- "$1" 2>/dev/null; printf {boundary}\n'
         f'cat -- "$2.signalled" 2>/dev/null; printf {boundary}\n'
         'list_folder "$3"; list_writers "$3"'
@@ -71,9 +76,10 @@ async def _look(head: Rank) -> tuple[Record, Listing, Listing]:
     output = await run_script(
         head.node.shell, script, quiet_for=LISTING_SECONDS, max_bytes=MAX_LISTING_BYTES
     )
-    text, noted, listed = output.split(boundary.encode())
+    boot, text, noted, listed = output.split(boundary.encode())
     listing = await in_thread(parse_listing, listed)
-    return parse_record(text.decode(errors="replace")), listing, parse_listing(noted)
+    record = parse_record(text.decode(errors="replace"))
+    return record, listing, parse_listing(noted), boot.decode(errors="replace").strip()
 
 
 def _obstacle(

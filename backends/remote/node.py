@@ -31,6 +31,7 @@ class Node(Struct, frozen=True, kw_only=True):
     shared_machine: bool = True  # False: made for this job, so mounts go to their real paths
     startup: bool = True  # read the account's shell start-up files
     base_env: dict[str, str] = {}  # under the task's variables
+    boot_id: str | None = None  # when it was acquired; tells of a restart that left no record
 
     @property
     def processes(self) -> Shell:

@@ -11,8 +11,8 @@ from msgspec import Struct, structs
 from stoker.backends.interface import BackendError
 from stoker.backends.remote.node import Rank
 from stoker.backends.remote.runner_calls import runner_functions
-from stoker.backends.remote.shell import Shell, call, library, open_script
-from stoker.backends.runner.records import RankState, parse_status
+from stoker.backends.remote.shell import MachineGoneError, Shell, call, library, open_script
+from stoker.backends.runner.records import RankState, Record, parse_status
 
 LOG_PIECE = 2**18
 _LINGER = 10  # seconds that an unused stream waits for the next job
@@ -40,7 +40,11 @@ class StatusStreams:
                 on_change(reply)
                 return
             # The parser takes the last line for whole, so one that is being written is dropped.
-            state = parse_status(reply.decode(errors="replace").rpartition("\n")[0])["it"]
+            text = reply.decode(errors="replace").rpartition("\n")[0]
+            state = parse_status(text)["it"]
+            if rank.node.boot_id not in (None, text.split()[1]) and _died_in_restart(state):
+                on_change(MachineGoneError(f"{rank.node.shell.name} restarted"))
+                return
             on_change(state if visible else structs.replace(state, rebooted=False))
 
         request = _Request(("watch", rank.record, "1" if visible else ""), answer)
@@ -71,6 +75,12 @@ class StatusStreams:
             stream = self._streams[shell.name] = _Stream(shell)
         stream.shell = shell
         return stream
+
+
+def _died_in_restart(state: RankState) -> bool:
+    """A crash can take the record with it, or the lines that had not reached the disk."""
+    record = state.record or Record()
+    return record.first_event in (None, "vanished") and (state.rebooted or not record.runner)
 
 
 class _Stream:

@@ -56,7 +56,7 @@ class ChannelProcess(Process, asyncssh.SSHClientSession[bytes]):
     def exit_status_received(self, status: int) -> None:
         self._code = status
 
-    def exit_signal_received(self, name: str, *_: object) -> None:  # type: ignore[override]
+    def exit_signal_received(self, name: str, *_: object) -> None:
         self._code = 128 + getattr(signal, f"SIG{name}", 127)
 
     def pause_writing(self) -> None:

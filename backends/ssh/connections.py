@@ -10,6 +10,7 @@ A host that cannot be reached, or falls silent, raises HostUnreachableError.
 import asyncio
 import shlex
 from functools import partial
+from typing import Any
 
 import asyncssh
 
@@ -102,14 +103,12 @@ class SshShell(Shell):
         opening = asyncio.ensure_future(
             link.connection.create_session(lambda: process, command, encoding=None)
         )
-        opening.add_done_callback(lambda done: (done.cancelled() or done.exception()) and vacate())
+        opening.add_done_callback(lambda done: vacate() if _failed(done) else None)
         try:
             # Interrupted half way, asyncssh would leave a session open that nothing could close.
             await asyncio.shield(opening)
         except asyncio.CancelledError:
-            opening.add_done_callback(
-                lambda done: done.cancelled() or done.exception() or process.hang_up()
-            )
+            opening.add_done_callback(lambda done: None if _failed(done) else process.hang_up())
             raise
         link.has_served = True
         return process
@@ -161,3 +160,7 @@ class SshShell(Shell):
         for waiter in waiters:
             if not waiter.done():
                 waiter.set_result(error)
+
+
+def _failed(task: asyncio.Future[Any]) -> bool:
+    return task.cancelled() or task.exception() is not None

@@ -24,8 +24,8 @@ _KEEPALIVES = 3
 _Route = tuple[str, ...]  # `[user@]host[:port]` for each hop, the nearest first
 
 
-class NetworkDownError(HostUnreachableError):
-    """This machine has no route or no name service, so nothing is known of the host."""
+class LocalFaultError(HostUnreachableError):
+    """We lack a route, a name service, a key or a jump host. The host itself may be well."""
 
 
 class _RefusalError(Exception):
@@ -46,7 +46,7 @@ class Dialer:
         try:
             return await self._connect((host,), 0)
         except _RefusalError as refusal:
-            kind = NetworkDownError if refusal.is_local else HostUnreachableError
+            kind = LocalFaultError if refusal.is_local else HostUnreachableError
             raise kind(host, f"{host} {refusal}") from None
 
     async def close(self) -> None:
@@ -97,7 +97,6 @@ class Dialer:
         except _RefusalError as refusal:
             if depth > 1:
                 raise
-            # The hosts behind it may be perfectly well.
             raise _RefusalError(
                 f"is behind the jump host {','.join(route)}, which {refusal}", is_local=True
             ) from None
@@ -152,7 +151,8 @@ class Dialer:
         if isinstance(error, asyncssh.PermissionDenied):
             return _RefusalError(
                 f"refused the login as {options.username}. `{ssh}` must work without a password. "
-                "A key with a passphrase must be in an agent that the service can reach."
+                "A key with a passphrase must be in an agent that the service can reach.",
+                is_local=True,
             )
         if isinstance(error, socket.gaierror):
             return _RefusalError(

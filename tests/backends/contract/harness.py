@@ -39,7 +39,7 @@ class Harness:
     resources = ResourceSpec(cpus=Amount(0.1))
     can_lose_machines = True
 
-    def __init__(self, folder, **settings):
+    def __init__(self, folder, /, **settings):
         self.folder = folder
         self.settings = settings
         self.installation = os.urandom(4).hex()

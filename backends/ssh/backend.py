@@ -1,0 +1,141 @@
+"""The backend for a fixed set of SSH hosts, which stoker shares out itself."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote
+
+import msgspec
+from msgspec import structs
+
+from stoker.backends.interface import (
+    Attempt,
+    BackendError,
+    Finding,
+    HostUnreachableError,
+    Machines,
+)
+from stoker.backends.inventory import Feature, Inventory
+from stoker.backends.remote.backend import MachinePendingError, RemoteBackend
+from stoker.backends.remote.node import Node
+from stoker.backends.remote.observer import ProviderView, Ready
+from stoker.backends.remote.upload import all_of
+from stoker.backends.ssh.connections import ConnectionPool
+from stoker.backends.ssh.facts import Identity, identify, peer_address
+from stoker.backends.ssh.roll_call import RollCall
+from stoker.backends.ssh.settings import SshSettings
+from stoker.backends.ssh.survey import HostSurvey
+
+_REFRESH_SECONDS = 10
+
+
+class SshBackend(RemoteBackend):
+    """A handle is each rank's `Identity`, as JSON. No rank starts before it has been stored."""
+
+    Settings = SshSettings
+
+    def __init__(self, name: str, settings: SshSettings, installation: str, folder: Path) -> None:
+        super().__init__(name, settings, installation, folder)
+        self._settings = settings
+        self._hosts = {host.name: host for host in settings.each_host}
+        self._pool = ConnectionPool(settings.ssh_config, settings.timeout)
+        self._roll_call = RollCall([self._pool.shell(host) for host in self._hosts])
+        self._surveys = [
+            HostSurvey(
+                self._pool.shell(host.name),
+                host,
+                settings,
+                folder / quote(name, safe="") / f"{host.name}.json",
+            )
+            for host in self._hosts.values()
+        ]
+
+    async def check(self) -> list[Finding]:
+        by_host = await all_of(survey.findings() for survey in self._surveys)
+        return [finding for findings in by_host for finding in findings]
+
+    async def inventory(self) -> Inventory:
+        hosts = await all_of(survey.entry() for survey in self._surveys)
+        features = set()
+        if all(survey.can_mount is not False for survey in self._surveys):
+            features.add(Feature.ABSOLUTE_MOUNTS)
+        if self._settings.container_runtime:
+            features.add(Feature.DOCKER_IMAGE)
+        return Inventory(tuple(hosts), frozenset(features), refresh_seconds=_REFRESH_SECONDS)
+
+    async def acquire(self, machines: Machines) -> str:
+        async def reach(host: str) -> Identity:
+            identity = await self._identify(host)
+            address = self._hosts[host].address or identity.address
+            if machines.count > 1 and not self._hosts[host].address:
+                address = await peer_address(self._pool.shell(host), identity)
+            return structs.replace(identity, address=address)
+
+        identities = await all_of(reach(share.host) for share in machines.shares)
+        return msgspec.json.encode(identities).decode()
+
+    async def node(self, machines: Machines, rank: int) -> Node:
+        if machines.handle is None:
+            raise MachinePendingError(f"{machines.shares[rank].host} has not been reached yet.")
+        identity = msgspec.json.decode(machines.handle, type=list[Identity])[rank]
+        return self._node(machines.shares[rank].host, identity)
+
+    async def release(self, machines: Machines) -> None:
+        async def clear(rank: int, host: str) -> None:
+            if machines.handle is not None:
+                await self.clear_node(await self.node(machines, rank), machines.key)
+                return
+            # Nothing was started, so a host that never answered must not keep its share.
+            with suppress(HostUnreachableError):
+                await self.clear_node(self._node(host, await self._identify(host)), machines.key)
+
+        ranks = {share.host: rank for rank, share in enumerate(machines.shares)}
+        await all_of(clear(rank, host) for host, rank in ranks.items())
+
+    async def list_owned(self) -> set[str]:
+        """Of the hosts that answer. What lies on the others is found once they do."""
+
+        async def keys_on(host: str) -> set[str] | BackendError:
+            try:
+                return await self.keys_on_node(self._node(host, await self._identify(host)))
+            except BackendError as error:
+                return error
+
+        replies = await all_of(map(keys_on, self._hosts))
+        found = [reply for reply in replies if isinstance(reply, set)]
+        if not found:
+            raise BackendError(str(replies[0]))
+        return set().union(*found)
+
+    async def watch_provider(self, attempt: Attempt) -> AsyncGenerator[ProviderView, None]:
+        """Only the hosts know anything; but each view makes `is_cut_off` be asked again."""
+        while True:
+            change = self._roll_call.next_change()
+            yield Ready()
+            await change.wait()
+
+    def is_cut_off(self) -> bool:
+        return self._roll_call.is_cut_off()
+
+    async def close(self) -> None:
+        await super().close()
+        await all_of([self._roll_call.close(), *(survey.close() for survey in self._surveys)])
+        await self._pool.close()
+
+    async def _identify(self, host: str) -> Identity:
+        """With half the usual patience, since a job that has not started can go elsewhere."""
+        shell, seconds = self._pool.shell(host), self._settings.timeout / 2
+        try:
+            async with asyncio.timeout(seconds):
+                return await identify(shell, self._settings.folder)
+        except TimeoutError:
+            raise shell.silence(seconds) from None
+
+    def _node(self, host: str, identity: Identity) -> Node:
+        return Node(
+            shell=self._pool.shell(host),
+            root=identity.root,
+            ip=identity.address or "127.0.0.1",
+            boot_id=identity.boot_id,
+        )

@@ -1,0 +1,95 @@
+"""Asks a host what it is and what it has."""
+
+import os
+
+from msgspec import Struct
+
+from stoker.backends.gpus import LIST_BUSY_GPUS, LIST_GPUS, parse_gpus
+from stoker.backends.interface import HostUnreachableError
+from stoker.backends.inventory import Gpu
+from stoker.backends.remote.runner_calls import runner_command
+from stoker.backends.remote.shell import ScriptError, Shell, call, run_script
+
+_DRIVER_SECONDS = 30
+_MAX_REPLY = 2**20
+_LOOPBACK = ("127.0.0.1", "::1", "")
+
+# Hosts often share a home, and one must never take another's records for its own.
+_IDENTIFY = r"""
+fail() { echo "$1" >&2; exit 1; }
+root=$1/$2
+[[ $root == /* ]] || root=${HOME%/}/${root#'~/'}
+read -r boot 2>/dev/null </proc/sys/kernel/random/boot_id || fail "it does not run Linux."
+[[ -d $root ]] || (umask 077 && mkdir -p -- "$root") 2>/dev/null
+[[ -d $root && -w $root && -O $root ]] ||
+    fail "the account does not own $root, or cannot write there. Set another \`folder\`."
+read -r _ _ address _ <<<"$SSH_CONNECTION"
+printf '%s\0' "$root" "$boot" "$address"
+"""
+_OWN_ADDRESS = "read -r address _ < <(hostname -I 2>/dev/null); echo $address"
+_MEASURE = rf"""
+((BASH_VERSINFO[0] * 100 + BASH_VERSINFO[1] >= 402)) || fail "its bash is older than 4.2."
+type -P tar >/dev/null || fail "it has no tar. Install it."
+stat --printf '' / 2>/dev/null || fail "it has no GNU coreutils. Install them."
+read -r _ kibibytes _ </proc/meminfo
+printf '%s\0' "$(unset OMP_NUM_THREADS OMP_THREAD_LIMIT; nproc)" "$kibibytes"
+listing= busy= code=0
+if type -P {LIST_GPUS[0]} >/dev/null; then
+    listing=$({call("timeout", _DRIVER_SECONDS, *LIST_GPUS).strip()} 2>&1) &&
+        busy=$({call("timeout", _DRIVER_SECONDS, *LIST_BUSY_GPUS).strip()} 2>&1)
+    code=$?
+fi
+printf '%s\0' "$code" "$listing" "$busy"
+"""
+
+
+class Identity(Struct, frozen=True):
+    root: str  # stoker's folder there
+    boot_id: str
+    address: str  # the one that sshd was reached on
+
+
+class Facts(Struct, frozen=True):
+    identity: Identity
+    cpus: float
+    memory_gb: float
+    gpus: tuple[Gpu, ...]
+    driver_fault: str | None = None
+
+
+async def identify(shell: Shell, folder: str) -> Identity:
+    """Also makes stoker's folder. A host that cannot take jobs raises HostUnreachableError."""
+    return Identity(*await _ask(shell, folder, "", 0))
+
+
+async def peer_address(shell: Shell, identity: Identity) -> str:
+    """Through a forwarded port, sshd is reached on an address that no other host can use."""
+    if identity.address not in _LOOPBACK:
+        return identity.address
+    own = await run_script(shell, _OWN_ADDRESS, max_bytes=_MAX_REPLY)
+    return own.decode(errors="replace").strip() or _LOOPBACK[0]
+
+
+async def measure(shell: Shell, folder: str) -> Facts:
+    *identity, cpus, kibibytes, code, listing, busy = await _ask(
+        shell, folder, _MEASURE, 2 * _DRIVER_SECONDS
+    )
+    size = Identity(*identity), float(cpus), round(int(kibibytes) / 2**20, 2)
+    if code == "0":
+        return Facts(*size, parse_gpus(listing, busy))
+    said = (busy or listing).strip().partition("\n")[0][:200]
+    return Facts(*size, (), f"nvidia-smi exited with {code}: {said or 'it said nothing'}")
+
+
+async def can_mount(shell: Shell, identity: Identity) -> bool:
+    return b"mounts" in await run_script(shell, runner_command("probe", identity.root))
+
+
+async def _ask(shell: Shell, folder: str, further: str, quiet_for: float) -> list[str]:
+    script = call("set", "--", folder.rstrip("/"), shell.name.replace(":", "_")) + _IDENTIFY
+    try:
+        reply = await run_script(shell, script + further, quiet_for=quiet_for, max_bytes=_MAX_REPLY)
+    except ScriptError as error:
+        cause = error.complaint.rpartition("\n")[2] or f"a command exited with {error.code}."
+        raise HostUnreachableError(shell.name, f"{shell.name} cannot run jobs: {cause}") from None
+    return os.fsdecode(reply).split("\0")[:-1]

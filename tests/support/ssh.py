@@ -1,0 +1,122 @@
+"""The sshd testbed's hosts, and the faults that can be put on them."""
+
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+from tests.support.waiting import PATIENCE
+
+_SCRIPT = Path(__file__).parents[1] / "testbeds" / "sshd.sh"
+
+
+class SshHosts:
+    """Use as `with`; leaving undoes every fault and every change to a host's home."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.directory = Path(os.environ["STOKER_TEST_DIR"])
+        self.config = os.environ["STOKER_TEST_SSH_CONFIG"]
+        self.names = tuple(os.environ["STOKER_TEST_SSH_HOSTS"].split())
+        self.port = os.environ["STOKER_TEST_SSH_PORT"]
+        addresses = os.environ["STOKER_TEST_SSH_ADDRS"].split()
+        self.addresses = dict(zip(self.names, addresses, strict=True))
+        self._broken, self._written = set(), set()
+        self._configs = {}
+
+    def settings(self, **changes):
+        """For an `ssh` infra whose jobs lie in this test's own folder."""
+        return {
+            "hosts": list(self.names),
+            "ssh_config": self.config,
+            "folder": str(self.folder / "hosts"),
+            "checkpoint_settle": 0.2,
+            **changes,
+        }
+
+    def crash(self, host):
+        self._break("crash", host)
+
+    def freeze(self, host):
+        self._break("freeze", host)
+
+    def restore(self, host):
+        """Thaws a frozen host, and boots a crashed one."""
+        self._testbed("start", host)
+        self._broken.discard(host)
+
+    def reboot(self, host):
+        self.crash(host)
+        self.restore(host)
+
+    def run(self, host, script):
+        """Through OpenSSH's own client."""
+        command = ["ssh", "-F", self.config, host, "bash", "-c", shlex.quote(script)]
+        return subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=PATIENCE
+        ).stdout
+
+    def home(self, host):
+        return self.directory / "sshd" / host / "home"
+
+    def on_login(self, host, line):
+        """Add to the host's .bashrc, which bash reads for every command that sshd runs."""
+        path = self.home(host) / ".bashrc"
+        self._written.add(path)
+        with path.open("a") as file:
+            file.write(f"{line}\n")
+
+    def fit_gpus(self, host, count):
+        """Put a stand-in for nvidia-smi on its PATH. Returns the file that lists busy GPUs."""
+        tools = self.folder / f"{host}-tools"
+        tools.mkdir()
+        rows = (f"{n}, GPU-{n}, NVIDIA A100-SXM4-80GB, 81920\n" for n in range(count))
+        (tools / "gpus").write_text("".join(rows))
+        (tools / "busy").touch()
+        (tools / "nvidia-smi").write_text(
+            '#!/bin/sh\ncd "${0%/*}"\ncase $1 in --query-gpu=*) cat gpus ;; *) cat busy ;; esac\n'
+        )
+        (tools / "nvidia-smi").chmod(0o755)
+        self.on_login(host, f"PATH={shlex.quote(str(tools))}:$PATH")
+        return tools / "busy"
+
+    def config_with(self, text):
+        """An ssh_config in which `text` beats the testbed's."""
+        path = self.folder / f"ssh_config.{os.urandom(4).hex()}"
+        path.write_text(f"{text}\n{Path(self.config).read_text()}")
+        return str(path)
+
+    def reconfigure(self, host, line):
+        """Reboot it with a line that beats those of its sshd_config."""
+        path = self.directory / "sshd" / host / "sshd_config"
+        original = self._configs.setdefault(host, (path, path.read_text()))[1]
+        path.write_text(f"{line}\n{original}")
+        self.reboot(host)
+
+    def logins(self, host):
+        """How many logins its sshd has accepted."""
+        return (self.directory / "sshd" / f"{host}.log").read_text().count("Accepted publickey")
+
+    def heal(self):
+        while self._configs:
+            host, (path, original) = self._configs.popitem()
+            path.write_text(original)
+            self.crash(host)
+        for host in list(self._broken):
+            self.restore(host)
+        for path in self._written:
+            path.unlink(missing_ok=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.heal()
+
+    def _break(self, verb, host):
+        self._broken.add(host)
+        self._testbed(verb, host)
+
+    def _testbed(self, verb, host):
+        command = [_SCRIPT, verb, self.directory, host.removeprefix("host")]
+        subprocess.run(command, check=True, stdin=subprocess.DEVNULL, timeout=PATIENCE)
