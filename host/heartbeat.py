@@ -18,15 +18,15 @@ class HeartbeatJudge:
         self._last_beat: int | None = None
         self._silent_looks = 0
 
-    def look(self) -> int:
-        """How many looks in a row have found no new beat."""
+    def is_silent(self, timeout: float) -> bool:
+        """Call it once every `beat_interval`."""
         try:
             latest = os.stat(self._path).st_mtime_ns
         except OSError:
-            return 0
+            return False
         self._silent_looks = self._silent_looks + 1 if latest == self._last_beat else 0
         self._last_beat = latest
-        return self._silent_looks
+        return self._silent_looks * beat_interval(timeout) >= timeout
 
 
 def beat_interval(timeout: float) -> float:

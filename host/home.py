@@ -72,3 +72,6 @@ class Home:
 
     def attempt_folder(self, job_id: int, task_id: int, attempt: int) -> Path:
         return self.results / str(job_id) / f"task{task_id}-attempt{attempt}"
+
+    def attempt_results(self, job_id: int, task_id: int, attempt: int) -> Path:
+        return self.attempt_folder(job_id, task_id, attempt) / "sky_workdir"

@@ -11,7 +11,7 @@ _held_here: set[Path] = set()
 
 
 class HeldFile:
-    """A POSIX lock: unlike flock it can be tested without being taken, and children don't get it."""
+    """A POSIX lock: unlike flock, it can be tested without being taken and is not inherited."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -30,6 +30,10 @@ class HeldFile:
         with suppress(OSError):
             os.pwrite(descriptor, f"{ProcessId.own()!s:<80}\n".encode(), 0)
         return True
+
+    def keep_across_exec(self) -> None:
+        assert self._descriptor is not None
+        os.set_inheritable(self._descriptor, True)
 
     def remove(self) -> None:
         self.path.unlink(missing_ok=True)

@@ -4,15 +4,13 @@ import logging
 import os
 import resource
 import signal
+import subprocess
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from stoker.host.home import Home
-
-if TYPE_CHECKING:
-    import subprocess
 
 _RLIMIT_LOCKS = 10  # not named by the `resource` module
 _LOG_BYTES = 10 * 2**20
@@ -25,17 +23,15 @@ def command(module: str) -> list[str]:
     return [sys.executable, "-P", "-m", module]
 
 
-def spawn(home: Home, module: str) -> "subprocess.Popen[bytes]":
+def spawn(home: Home, module: str) -> int:
     """Start `python -m MODULE` in a session of its own, holding nothing of the caller's open."""
-    import subprocess
-
     environ = {key: value for key, value in os.environ.items() if key not in _NOT_INHERITED}
     environ["STOKER_HOME"] = str(home.root)
     if "PYTHONPATH" in environ:  # its relative entries would name other folders there
         entries = environ["PYTHONPATH"].split(os.pathsep)
         environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, entries))
     with home.crash_log.open("ab") as errors:
-        return subprocess.Popen(
+        process = subprocess.Popen(
             command(module),
             stdin=subprocess.DEVNULL,
             stdout=errors,
@@ -44,6 +40,8 @@ def spawn(home: Home, module: str) -> "subprocess.Popen[bytes]":
             env=environ,
             start_new_session=True,
         )
+    threading.Thread(target=process.wait, daemon=True).start()  # so that it leaves no zombie
+    return process.pid
 
 
 def settle_in(log: Path, *, echo: bool = False) -> None:

@@ -13,7 +13,7 @@ class User(Struct, frozen=True):
 
     @classmethod
     def current(cls) -> "User":
-        """SkyPilot's variables win, so that people who share an account can tell their jobs apart."""
+        """SkyPilot's variables win, so that people who share an account keep their jobs apart."""
         name = os.environ.get("SKYPILOT_USER") or _account_name()
         digest = f"{zlib.crc32(os.fsencode(name)):08x}"
         return cls(name, os.environ.get("SKYPILOT_USER_ID") or digest)

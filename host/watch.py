@@ -1,6 +1,7 @@
 """Waking when files change, with no cost while they don't."""
 
 import asyncio
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -87,6 +88,6 @@ async def wait_for_wake(event: asyncio.Event, seconds: float | None) -> None:
     """Until the event is set or the time is up. Clears it, so look at the world afterwards."""
     if not event.is_set():
         with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(None if seconds == math.inf else seconds):
                 await event.wait()
     event.clear()

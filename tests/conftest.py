@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+pytest_plugins = ["tests.support.installation"]
+
 TESTBED_VARIABLES = {
     "postgres": "STOKER_TEST_POSTGRES_URL",
     "sshd": "STOKER_TEST_SSH_CONFIG",

@@ -1,0 +1,215 @@
+"""The user's operations, done in this process against the store.
+
+What a command does not use is imported where it is needed, to keep start-up short.
+"""
+
+import time
+from collections.abc import AsyncGenerator, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from stoker.client import reading
+from stoker.client.records import (
+    Cancellation,
+    HostRecord,
+    InfraCheck,
+    JobDetail,
+    LogNote,
+    LogText,
+    Outcome,
+    QueuePage,
+    ServiceStatus,
+)
+from stoker.errors import AmbiguousJobError, JobNotFoundError, SpecError
+from stoker.host.user import User
+from stoker.scheduler import service
+from stoker.scheduler.request import Launched, LaunchRequest, Plan, Progress
+from stoker.scheduler.settings import Settings
+from stoker.spec.config import Config
+from stoker.spec.query import Query
+from stoker.state import listing
+from stoker.state.store import Store
+
+
+class EmbeddedClient:
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self._store = store
+        self._home = store.home
+        self._settings = settings
+
+    async def plan(self, request: LaunchRequest) -> Plan:
+        from stoker.scheduler.submit import Submitter
+
+        plan = await Submitter(self._store, self._config_for_launch(), request).plan()
+        return self._warned(plan)
+
+    async def launch(self, request: LaunchRequest, progress: Progress | None = None) -> Launched:
+        from stoker.scheduler.submit import Submitter
+
+        launched = await Submitter(self._store, self._config_for_launch(), request).submit(progress)
+        plan = self._warned(launched.plan)
+        if trouble := self._start_service():
+            plan = replace(plan, warnings=(*plan.warnings, trouble))
+        return replace(launched, plan=plan)
+
+    async def reserve(self, name: str, count: int = 1) -> list[int]:
+        from stoker.scheduler.prechecks import check_count
+        from stoker.state.submissions import reserve
+
+        check_count(count)
+        ids = await self._store.write(reserve, name, User.current(), count, time.time())
+        self._start_service()  # it is the service that lets a reservation expire
+        return ids
+
+    async def find(self, name: str | None = None, *, unique: bool = False) -> int:
+        if name is None:
+            if newest := await self._store.read(listing.newest, User.current().hash):
+                return newest
+            raise JobNotFoundError("You have no jobs yet. Start one with `stoker launch`.")
+        unfinished, newest = await self._store.read(listing.named, name)
+        if unique and len(unfinished) > 1:
+            ids = ", ".join(map(str, sorted(unfinished)[:20]))
+            raise AmbiguousJobError(f"Several unfinished jobs are named {name!r}: {ids}. Give ids.")
+        if found := unfinished[0] if unfinished else None if unique else newest:
+            return found
+        kind = "unfinished job" if newest else "job"
+        raise JobNotFoundError(f"No {kind} is named {name!r}. `stoker queue --all` lists the jobs.")
+
+    async def queue(self, query: Query) -> QueuePage:
+        view = self._view()
+        page = await self._store.read(reading.queue_page, query, User.current().hash, view)
+        if not view.is_served and not all(each.status.is_terminal() for each in page.records):
+            self._start_service(unless_stopped=True)
+        return page
+
+    async def show(self, job_id: int) -> JobDetail:
+        view = self._view()
+        detail = await self._store.read(reading.job_detail, job_id, view)
+        if not view.is_served and not detail.status.is_terminal():
+            self._start_service(unless_stopped=True)
+        return detail
+
+    async def cancel(self, job_ids: Sequence[int]) -> Cancellation:
+        return await self._cancel(job_ids, all_users=False)
+
+    async def cancel_all(self, *, all_users: bool = False) -> Cancellation:
+        return await self._cancel(None, all_users=all_users)
+
+    async def wait(
+        self,
+        job_ids: Sequence[int] | None,
+        *,
+        timeout: float | None = None,
+        task: int | str | None = None,
+    ) -> list[Outcome]:
+        from stoker.client.awaiting import wait
+
+        if job_ids is None:
+            job_ids = await self._store.read(listing.unfinished_ids, User.current().hash)
+        return await wait(self._store, job_ids, timeout, task)
+
+    def logs(
+        self,
+        job_id: int,
+        *,
+        follow: bool = False,
+        tail: int | None = None,
+        task: int | str | None = None,
+        attempt: int | None = None,
+        controller: bool = False,
+    ) -> AsyncGenerator[LogText | LogNote | Outcome, None]:
+        from stoker.client.logs import LogReader, Selection
+
+        selection = Selection(task, attempt, controller)
+        reader = LogReader(self._store, self._config(), job_id, selection)
+        return reader.read(follow=follow, tail=tail or None)
+
+    async def download_logs(self, job_id: int, into: Path, *, controller: bool = False) -> Path:
+        from stoker.client.downloads import download_logs
+
+        return await download_logs(self._store, job_id, into, controller=controller)
+
+    async def download(self, job_id: int, into: Path) -> list[Path]:
+        from stoker.client.downloads import download_results
+
+        return await download_results(self._store, job_id, into)
+
+    def exec(
+        self, job_id: int, command: Sequence[str], *, rank: int = 0
+    ) -> AsyncGenerator[bytes | int, None]:
+        from stoker.client.machines import run_beside
+
+        return run_beside(self._store, job_id, command, rank)
+
+    async def check(self) -> list[InfraCheck]:
+        from stoker.client.machines import check
+
+        config = self._config()
+        if self._settings.rejection:
+            raise SpecError(self._settings.rejection)
+        return await check(self._store, config)
+
+    async def hosts(self) -> list[HostRecord]:
+        from stoker.client.machines import hosts
+
+        return await hosts(self._store, self._config())
+
+    async def drain(self, host: str, *, drained: bool = True) -> None:
+        from stoker.client.machines import drain
+
+        await drain(self._store, self._config(), host, drained=drained)
+
+    async def status(self) -> ServiceStatus:
+        from stoker.client.service_status import service_status
+
+        self._settings.reload()
+        return await service_status(self._store, self._settings)
+
+    async def stop(self) -> bool:
+        return await service.stop(self._home)
+
+    async def _cancel(self, job_ids: Sequence[int] | None, *, all_users: bool) -> Cancellation:
+        from stoker.scheduler import signals
+        from stoker.state import cancelling
+
+        user, write = User.current(), self._store.write
+        if job_ids is None:
+            whose = None if all_users else user.hash
+            done = await write(cancelling.cancel_all, whose, user.name, time.time())
+        else:
+            done = await write(cancelling.cancel, job_ids, user.name, time.time())
+        signals.send(self._home, done.stopping)
+        if done.stopping:
+            self._start_service()
+        return Cancellation(sorted(done.ended + done.stopping), done.already_ended)
+
+    def _config(self) -> Config:
+        self._settings.reload()
+        return self._settings.config
+
+    def _config_for_launch(self) -> Config:
+        """A running service carries on with its last good config. A new one starts from none."""
+        config = self._config()
+        if self._settings.rejection and not service.is_running(self._home):
+            raise SpecError(self._settings.rejection)
+        return config
+
+    def _warned(self, plan: Plan) -> Plan:
+        if not self._settings.rejection:
+            return plan
+        text = f"The service is on its last good config, because: {self._settings.rejection}"
+        return replace(plan, warnings=(*plan.warnings, text))
+
+    def _view(self) -> reading.View:
+        return reading.View(self._home, self._config(), time.time(), service.is_running(self._home))
+
+    def _start_service(self, *, unless_stopped: bool = False) -> str | None:
+        """Never raises, since by now the job is accepted. Returns what the user should know."""
+        try:
+            (service.revive if unless_stopped else service.start)(self._home)
+        except OSError as error:
+            return f"The service could not be started: {error}. Run `stoker serve`."
+        if self._home.managed.exists() and not service.is_running(self._home):
+            return "The service is not running, and systemd manages it. Start its unit."
+        return None

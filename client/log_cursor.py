@@ -1,0 +1,54 @@
+"""Reading one attempt's log files, or one controller log, from where we left off."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+
+from stoker.client.records import LogNote, LogText
+from stoker.state import log_files
+
+_CHUNK_BYTES = 2**20
+_MAX_LINE_BYTES = 2**16  # held back while ranks are interleaved; then sent unfinished
+
+
+class Cursor:
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._paths = paths
+        self._offsets = [0] * len(paths)
+        self._unfinished = [b""] * len(paths)
+
+    async def keep_last(self, lines: int) -> int:
+        """Skip to each rank's last lines. Returns the most that any rank has, up to that many."""
+        found = [
+            await asyncio.to_thread(log_files.tail_offset, path, lines) for path in self._paths
+        ]
+        self._offsets = [offset for offset, _ in found]
+        return max(count for _, count in found)
+
+    async def read(self, *, is_last: bool) -> AsyncIterator[LogText | LogNote]:
+        """Up to the sizes that the files have now, so that an endless writer cannot hold us."""
+        for rank, path in enumerate(self._paths):
+            end = path.stat().st_size if path.exists() else 0
+            while self._offsets[rank] < end:
+                chunk = await asyncio.to_thread(
+                    log_files.read, path, self._offsets[rank], _CHUNK_BYTES
+                )
+                if chunk.next_offset == self._offsets[rank]:
+                    break
+                self._offsets[rank] = chunk.next_offset
+                if chunk.skipped:
+                    yield LogNote(f"{chunk.skipped:,} bytes were cut here, for `max_log_bytes`.")
+                if text := self._text(rank, chunk.data):
+                    yield text
+            if is_last and self._unfinished[rank]:
+                yield LogText(self._unfinished[rank] + b"\n", rank)
+
+    def _text(self, rank: int, data: bytes) -> LogText | None:
+        if len(self._paths) == 1:
+            return LogText(data) if data else None
+        lines, newline, rest = (self._unfinished[rank] + data).rpartition(b"\n")
+        whole = lines + newline
+        if len(rest) > _MAX_LINE_BYTES:
+            whole, rest = whole + rest + b"\n", b""
+        self._unfinished[rank] = rest
+        return LogText(whole, rank) if whole else None

@@ -1,0 +1,127 @@
+"""The operations that concern infras, their hosts and a job's machines."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+from stoker.backends.inventory import Host
+from stoker.client.records import HostRecord, InfraCheck
+from stoker.errors import SpecError, StokerError
+from stoker.scheduler import service
+from stoker.scheduler.demand import decode_demand
+from stoker.scheduler.handles import Handles
+from stoker.scheduler.matching import match
+from stoker.scheduler.sites import Site, load_sites, survey
+from stoker.spec.config import Config, InfraConfig
+from stoker.state import allocations, infras, queue
+from stoker.state.allocations import UNIT, Amounts
+from stoker.state.database import Transaction
+from stoker.state.rows import load_job
+from stoker.state.store import Store
+
+_PATIENCE = 30
+
+
+async def check(store: Store, config: Config) -> list[InfraCheck]:
+    async def check_one(infra: InfraConfig) -> InfraCheck:
+        backend = handles.configured(infra)
+        findings, _ = await asyncio.gather(
+            backend.check(), survey(store, infra, backend, _PATIENCE)
+        )
+        lines = [(finding.ok, finding.text) for finding in findings]
+        return InfraCheck(infra.name, all(finding.ok for finding in findings), lines)
+
+    async with Handles(store) as handles:
+        return await asyncio.gather(*map(check_one, config.infra))
+
+
+async def hosts(store: Store, config: Config) -> list[HostRecord]:
+    await _sites(store, config)
+    return await store.read(_host_records, config)
+
+
+async def drain(store: Store, config: Config, name: str, *, drained: bool) -> None:
+    shared = [
+        (site.name, host.name)
+        for site in await _sites(store, config)
+        if site.inventory and site.inventory.max_pending is None
+        for host in site.inventory.hosts
+    ]
+    chosen = [(infra, host) for infra, host in shared if name in (host, f"{infra}/{host}")]
+    chosen = chosen or [(infra, host) for infra, host in shared if name == infra == "local"]
+    if not chosen:
+        names = ", ".join(host for _, host in shared) or "none"
+        raise SpecError(f"stoker places work on no host named {name!r}. Its hosts are: {names}.")
+    for infra, host in chosen:
+        await store.write(infras.set_drained, infra, host, drained)
+
+
+async def run_beside(
+    store: Store, job_id: int, command: Sequence[str], rank: int
+) -> AsyncGenerator[bytes | int, None]:
+    job = await store.read(load_job, job_id)
+    row = job.attempts[-1] if job.attempts else None
+    if row is None or row.start_at is None or row.custodian is None:
+        raise StokerError(
+            f"Job {job_id} is {job.status} and has no machine to run on. A job has one while it "
+            "runs, and after a failure if its task sets `keep_on_failure`."
+        )
+    async with Handles(store) as handles:
+        attempt = handles.attempt(row)
+        if not 0 <= rank < attempt.machines.count:
+            raise SpecError(
+                f"Job {job_id} has ranks 0 to {attempt.machines.count - 1}, not {rank}."
+            )
+        async with aclosing(handles.backend(row).exec(attempt, rank, command)) as output:
+            async for item in output:
+                yield item
+
+
+async def _sites(store: Store, config: Config) -> list[Site]:
+    """As the daemon last saw them; or, with no daemon to keep that fresh, as they are now."""
+    is_served = service.is_running(store.home)
+    sites = await store.read(load_sites, config, time.time())
+    stale = [site.infra for site in sites if not is_served or site.inventory is None]
+    async with Handles(store) as handles:
+        await asyncio.gather(*(survey(store, i, handles.configured(i), _PATIENCE) for i in stale))
+    return await store.read(load_sites, config, time.time())
+
+
+async def _host_records(tx: Transaction, config: Config) -> list[HostRecord]:
+    sites, usage = await load_sites(tx, config, time.time()), await allocations.usage(tx)
+    running = await allocations.holders(tx)
+    waiting: Counter[tuple[str, str]] = Counter()
+    for shape, text in (await queue.shapes(tx)).items():
+        candidates = match(decode_demand(text), sites, config.aliases).candidates
+        places = {(c.site.name, option.host.name) for c in candidates for option in c.options}
+        waiting.update(dict.fromkeys(places, await queue.count(tx, shape, None, None)))
+    return [
+        _host_record(site, host, usage[place], running[place], waiting[place])
+        for site in sites
+        for host in (site.inventory.hosts if site.inventory else ()) or (Host("-"),)
+        if (place := (site.name, host.name))
+    ]
+
+
+def _host_record(
+    site: Site, host: Host, used: Amounts, running: list[int], waiting: int
+) -> HostRecord:
+    problem = site.problem or host.problem or site.bad_hosts.get(host.name)
+    is_shared = site.inventory is not None and site.inventory.max_pending is None
+    free_gpus = sum(1 - used[allocations.gpu(g.index)] / UNIT for g in host.gpus if not g.busy)
+    return HostRecord(
+        infra=site.name,
+        name=host.name if host.count == 1 else f"{host.name} (x{host.count})",
+        state="drained" if host.name in site.drained else "unreachable" if problem else "ready",
+        problem=problem,
+        cpus=host.cpus,
+        memory_gb=host.memory_gb,
+        gpus=dict(Counter(gpu.name or "GPU" for gpu in host.gpus)),
+        free_cpus=host.cpus - used[allocations.CPUS] / UNIT if is_shared else None,
+        free_memory_gb=host.memory_gb - used[allocations.MEMORY] / UNIT if is_shared else None,
+        free_gpus=free_gpus if is_shared else None,
+        running=running if is_shared else None,
+        waiting=waiting if is_shared else None,
+    )

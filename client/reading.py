@@ -1,0 +1,233 @@
+"""From stored jobs to the records that `queue` and `show` give."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from stoker.client.records import (
+    AttemptRecord,
+    EventRecord,
+    JobDetail,
+    Outcome,
+    QueuePage,
+    TaskRecord,
+)
+from stoker.errors import JobNotFoundError
+from stoker.host.home import Home
+from stoker.host.identity import ProcessId
+from stoker.spec.config import Config
+from stoker.spec.query import Query
+from stoker.spec.resources import ResourceSpec
+from stoker.spec.status import ScheduleState, Status
+from stoker.state import listing
+from stoker.state.allocations import HeldShare
+from stoker.state.database import Row, Transaction
+from stoker.state.rows import AttemptRow, Job, TaskRow, load_job, load_jobs
+
+
+class View(Struct, frozen=True):
+    """What, beside the store, a record depends on."""
+
+    home: Home
+    config: Config
+    now: float
+    is_served: bool
+
+
+class _Machines(Struct):
+    label: str = ""
+    count: int = 1
+    resources: ResourceSpec = ResourceSpec()
+    shares: tuple[HeldShare, ...] = ()
+
+
+_decode_machines = msgspec.json.Decoder(_Machines).decode
+
+
+async def queue_page(tx: Transaction, query: Query, user_hash: str, view: View) -> QueuePage:
+    page = await listing.page(tx, query, user_hash)
+    records = await _task_records(tx, await load_jobs(tx, page.job_ids), view)
+    if query.statuses:
+        records = [record for record in records if record.status in query.statuses]
+    return QueuePage(records, page.total, page.status_counts, page.total_no_filter)
+
+
+async def job_detail(tx: Transaction, job_id: int, view: View) -> JobDetail:
+    job = await load_job(tx, job_id)
+    summary = await summary_of(tx, job)
+    tasks = await _task_records(tx, [job], view)
+    attempts = [_attempt_record(row, view.home) for row in job.attempts]
+    results = next((each.results for each in reversed(attempts) if each.results), None)
+    checkpoint = view.home.checkpoint(job.id, job.current_task.task_id)
+    has_checkpoint = checkpoint.is_dir() and any(checkpoint.iterdir())
+    retention = view.config.retention.results
+    is_kept = (results or has_checkpoint) and job.end_at and not math.isinf(retention)
+    return JobDetail(
+        job_id=job.id,
+        name=job.name,
+        status=job.status,
+        schedule_state=job.schedule_state,
+        details=tasks[job.current_task.task_id].details,
+        exit_code=job.current_task.exit_code,
+        tasks=tasks,
+        attempts=attempts,
+        events=[
+            EventRecord(
+                row["at"], row["task_id"], row["status"] and Status(row["status"]), row["text"]
+            )
+            for row in await listing.events(tx, job.id)
+        ],
+        resolved=summary.get("tasks", []),
+        results=results or summary.get("runs_in"),
+        checkpoint=str(checkpoint) if has_checkpoint else None,
+        kept_until=(job.end_at or 0) + retention if is_kept else None,
+    )
+
+
+async def summary_of(tx: Transaction, job: Job) -> dict[str, Any]:
+    found = await listing.submissions(tx, [job.submission_id or 0])
+    return next((json.loads(row["summary"]) for row in found.values()), {})
+
+
+def chosen_task(job: Job, task: int | str) -> TaskRow:
+    """By name or by index; a name wins over a numeral."""
+    named = [row for row in job.tasks if row.name == task]
+    for row in named or [row for row in job.tasks if str(row.task_id) == str(task)]:
+        return row
+    names = ", ".join(f"{row.task_id} ({row.name})" for row in job.tasks)
+    raise JobNotFoundError(f"Job {job.id} has no task {task!r}. Its tasks are: {names}.")
+
+
+def outcome_of(job: Job, task: int | str | None = None) -> Outcome:
+    row = job.current_task if task is None else chosen_task(job, task)
+    return Outcome(job.id, row.status, row.exit_code, row.failure_reason)
+
+
+async def _task_records(tx: Transaction, jobs: Sequence[Job], view: View) -> list[TaskRecord]:
+    submissions = await listing.submissions(tx, list({job.submission_id or 0 for job in jobs}))
+    commits = {
+        id_: json.loads(row["summary"]).get("git_commit") for id_, row in submissions.items()
+    }
+    reasons = await _reasons(tx, jobs, view)
+    return [
+        _task_record(
+            job,
+            task,
+            submissions.get(job.submission_id or 0),
+            commits.get(job.submission_id or 0),
+            reasons.get(job.id),
+            view.now,
+        )
+        for job in jobs
+        for task in job.tasks
+    ]
+
+
+async def _reasons(tx: Transaction, jobs: Sequence[Job], view: View) -> dict[int, str]:
+    open_jobs = [job for job in jobs if job.schedule_state is not ScheduleState.DONE]
+    if not open_jobs:
+        return {}
+    from stoker.scheduler.waiting import explain
+
+    reasons = await explain(tx, open_jobs, view.config, view.now)
+    if view.is_served:
+        return reasons
+    down = "The service is not running, so this may be out of date."
+    return {job.id: f"{down} {reasons.get(job.id, '')}".strip() for job in open_jobs}
+
+
+def _task_record(
+    job: Job,
+    task: TaskRow,
+    submission: Row | None,
+    commit: str | None,
+    reason: str | None,
+    now: float,
+) -> TaskRecord:
+    current = job.current_task
+    if task is not current:
+        is_later = task.status is Status.PENDING
+        reason = f"Waiting for task {current.name} to succeed." if is_later else None
+    failure = task.failure_reason and f"Failure: {task.failure_reason}"
+    owner = ProcessId.parse(job.owner or "")
+    return TaskRecord(
+        job_id=job.id,
+        task_id=task.task_id,
+        workspace=job.workspace,
+        job_name=job.name,
+        task_name=task.name,
+        resources=task.requested,
+        submitted_at=job.submitted_at,
+        start_at=task.start_at,
+        end_at=task.end_at,
+        last_recovered_at=task.last_recovered_at,
+        job_duration=task.job_duration + max(0, now - (task.running_since or now)),
+        recovery_count=task.recovery_count,
+        status=task.status,
+        schedule_state=job.schedule_state,
+        details=" ".join(filter(None, (failure, reason))) or None,
+        failure_reason=task.failure_reason,
+        exit_code=task.exit_code if task.status.is_terminal() else None,
+        priority=job.priority,
+        pool=None,
+        user_name=job.user_name,
+        user_hash=job.user_hash,
+        run_timestamp=f"sky-{job.run_timestamp}",
+        user_yaml=submission["user_yaml"] or None if submission else None,
+        entrypoint=submission["entrypoint"] if submission else None,
+        metadata={"git_commit": commit} if commit else {},
+        controller_pid=owner.pid if owner else None,
+        **_placement(job.latest_attempt(task.task_id)),
+    )
+
+
+def _placement(row: AttemptRow | None) -> dict[str, Any]:
+    if row is None:
+        return dict.fromkeys(
+            (
+                *("infra", "cloud", "region", "zone", "cluster_resources", "accelerators"),
+                *("labels", "node_names", "current_cluster_name", "cluster_name_on_cloud"),
+            )
+        )
+    machines = _decode_machines(row.machines)
+    resources, gpus = machines.resources, machines.resources.accelerator
+    cloud, _, region = row.infra.partition("/")
+    cpus = machines.shares[0].cpus if machines.shares else resources.cpus
+    parts = {"gpus": gpus, "cpus": f"{cpus:g}" if isinstance(cpus, float) else cpus}
+    parts["mem"] = resources.memory_gb
+    held = ", ".join(f"{name}={value}" for name, value in parts.items() if value)
+    return {
+        "infra": row.infra,
+        "cloud": cloud,
+        "region": region or None,
+        "zone": resources.zone,
+        "cluster_resources": f"{machines.count}x({held})" if held else f"{machines.count}x",
+        "accelerators": gpus and {str(gpus).rpartition(":")[0]: gpus.count},
+        "labels": resources.labels or None,
+        "node_names": ",".join(share.host for share in machines.shares) or None,
+        "current_cluster_name": machines.label,
+        "cluster_name_on_cloud": row.key,
+    }
+
+
+def _attempt_record(row: AttemptRow, home: Home) -> AttemptRecord:
+    results = home.attempt_results(row.job_id, row.task_id, row.number)
+    return AttemptRecord(
+        task_id=row.task_id,
+        number=row.number,
+        status=row.status,
+        infra=row.infra,
+        hosts=tuple(share.host for share in _decode_machines(row.machines).shares),
+        created_at=row.created_at,
+        start_at=row.start_at,
+        end_at=row.end_at,
+        exit_code=row.exit_code,
+        reason=row.reason or row.note,
+        released=row.custodian is None,
+        cleanup_error=row.cleanup_error,
+        results=str(results) if results.is_dir() else None,
+    )

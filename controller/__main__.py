@@ -1,0 +1,5 @@
+import sys
+
+from stoker.controller.main import main
+
+sys.exit(main())

@@ -1,0 +1,33 @@
+"""What the jobs of one controller share."""
+
+from collections import OrderedDict
+
+from stoker.scheduler.gate import LaunchGate
+from stoker.scheduler.handles import Handles
+from stoker.scheduler.payload import Payload, load_payload
+from stoker.scheduler.settings import Settings
+from stoker.spec.config import Config
+from stoker.state.store import Store
+
+_CACHED_PAYLOADS = 64
+
+
+class Context:
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self.store = store
+        self.settings = settings
+        self.handles = Handles(store)
+        self.gate = LaunchGate()
+        self._payloads: OrderedDict[int, Payload] = OrderedDict()
+
+    @property
+    def config(self) -> Config:
+        return self.settings.config
+
+    async def payload(self, submission_id: int) -> Payload:
+        """The jobs of one submission share it."""
+        if submission_id not in self._payloads:
+            self._payloads[submission_id] = await load_payload(self.store, submission_id)
+            if len(self._payloads) > _CACHED_PAYLOADS:
+                self._payloads.popitem(last=False)
+        return self._payloads[submission_id]

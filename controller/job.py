@@ -1,0 +1,157 @@
+"""One job's coroutine: see its attempt to the end, record the outcome, clean up and let go."""
+
+import asyncio
+import logging
+import time
+import traceback
+from contextlib import suppress
+
+from stoker.backends.interface import BackendError
+from stoker.controller.context import Context
+from stoker.controller.job_log import JobLog
+from stoker.controller.run import Run
+from stoker.controller.watching import Watch
+from stoker.errors import StoreUnavailableError
+from stoker.host.watch import wait_for_wake
+from stoker.scheduler.claim import other_places
+from stoker.scheduler.recovery import Cause, Finish, Retry, Situation, decide
+from stoker.scheduler.teardown import TRIES_BEFORE_FORCE, tear_down
+from stoker.spec.status import AttemptStatus, Status
+from stoker.state import attempts, cleanups, ownership
+from stoker.state.attempts import Verdict
+from stoker.state.lifecycle import Ending
+from stoker.state.ownership import Lease, LeaseLostError
+from stoker.state.rows import Job, load_job
+
+MAX_FAULTS = 4
+_OUTAGE_RETRY_SECONDS = 0.5
+_MAX_STOP_RETRY_SECONDS = 30
+
+log = logging.getLogger(__name__)
+
+
+class JobCoroutine:
+    def __init__(self, context: Context, job: Job) -> None:
+        self.lease = Lease.on(job)
+        self._context = context
+        self._claimed: Job | None = job
+        self._log = JobLog(context.store.home, job.id)
+        self._cancel_wanted = asyncio.Event()
+        self._interruption: asyncio.Timeout | None = None
+
+    def cancel(self) -> None:
+        """The request is already stored."""
+        self._cancel_wanted.set()
+        if self._interruption and not self._interruption.expired():
+            self._interruption.reschedule(0)
+
+    async def run(self) -> None:
+        """After any error it starts over from the store, as an adopting controller would."""
+        while True:
+            try:
+                try:
+                    return await self._drive()
+                except (LeaseLostError, StoreUnavailableError):
+                    raise
+                except Exception as error:
+                    await self._count_fault(error)
+            except LeaseLostError:
+                return None
+            except Exception as error:
+                self._log.write(f"Waiting for the store: {error}")
+                await asyncio.sleep(_OUTAGE_RETRY_SECONDS)
+
+    async def _count_fault(self, error: Exception) -> None:
+        log.exception("Job %d hit an unexpected error", self.lease.job_id)
+        self._log.write(traceback.format_exc())
+        cause = f"{type(error).__name__}: {error}"
+        write = self._context.store.write
+        faults = await write(ownership.record_fault, self.lease, cause, MAX_FAULTS, time.time())
+        await asyncio.sleep(min(self._context.config.recovery_backoff, 60) * 2 ** (faults - 1))
+
+    async def _drive(self) -> None:
+        job, self._claimed = self._claimed, None
+        if job is None:
+            job = self.lease.check(await self._context.store.read(load_job, self.lease.job_id))
+        assert job.submission_id is not None
+        run = Run(self._context, job, await self._context.payload(job.submission_id), self._log)
+        self._log.write(f"Took attempt {run.row.number} of {run.task.name} on {run.row.infra}.")
+        given_up = False
+        if not run.row.status.is_terminal():
+            watch = Watch(run)
+            try:
+                given_up = await self._see_to_its_end(run, watch)
+                await watch.let_acquire_return()
+            finally:
+                watch.abandon()
+        if run.job.owner is not None:
+            await self._clean_up(run, given_up=given_up)
+
+    async def _see_to_its_end(self, run: Run, watch: Watch) -> bool:
+        finish = await self._unless_cancelled(run, watch)
+        if finish is None:
+            run.context.gate.leave(run.key)
+            self._log.write("Cancelled; stopping it.")
+            with suppress(BackendError, OSError):  # the clean-up tries again, for as long as needed
+                await run.backend.stop(run.attempt)
+            ending = Ending(AttemptStatus.CANCELLED, "Stopped by a cancel.")
+            verdict = Verdict(Status.CANCELLED, ending.reason)
+        else:
+            ending, verdict = finish.ending, decide(finish, await _situation(run, finish))
+        await run.record(attempts.record_end, ending, verdict)
+        self._log.write(f"Attempt {run.row.number} is {ending.status}. {verdict.text}")
+        return bool(finish and finish.given_up)
+
+    async def _unless_cancelled(self, run: Run, watch: Watch) -> Finish | None:
+        if self._cancel_wanted.is_set() or run.task.status is Status.CANCELLING:
+            return None
+        try:
+            async with asyncio.timeout(None) as self._interruption:
+                return await watch.until_finished()
+        except TimeoutError:
+            if not self._cancel_wanted.is_set():
+                raise
+            return None
+        finally:
+            self._interruption = None
+
+    async def _clean_up(self, run: Run, *, given_up: bool) -> None:
+        """The job goes on only once this attempt is known to be gone, or the grace has passed."""
+        config = self._context.config
+        failed = run.task.status in (Status.FAILED, Status.FAILED_SETUP)
+        keep_for = (run.spec.keep_on_failure or 0) if failed else 0
+        deadline, tries = time.monotonic() + config.unreachable_grace, 0
+        while True:
+            force = given_up or tries >= TRIES_BEFORE_FORCE
+            cleanup = await tear_down(
+                run.backend, run.attempt, run.job, run.row, config, force=force, keep_for=keep_for
+            )
+            if cleanup.error:
+                self._log.write(f"Clean-up failed: {cleanup.error}")
+            goes_on = not run.job.status.is_terminal() and not self._cancel_wanted.is_set()
+            # Its last checkpoint is worth a few more tries, since the next attempt starts from it.
+            is_safe = cleanup.collected or (cleanup.stopped and force)
+            if is_safe or not goes_on or given_up or time.monotonic() > deadline:
+                break
+            tries += 1
+            await wait_for_wake(self._cancel_wanted, min(0.1 * 2**tries, _MAX_STOP_RETRY_SECONDS))
+            run.job = self.lease.check(await self._context.store.read(load_job, run.job.id))
+        write = self._context.store.write
+        await write(cleanups.record_first_try, self.lease, run.key, cleanup, time.time())
+
+
+async def _situation(run: Run, finish: Finish) -> Situation:
+    config, row, now = run.context.config, run.row, time.time()
+    others: frozenset[str] = frozenset()
+    if finish.cause is Cause.REJECTED:
+        others, _ = await run.context.store.read(other_places, config, run.task, row.infra, now)
+    shares = run.attempt.machines.shares
+    return Situation(
+        policy=run.spec.recovery,
+        retry=Retry.decode(run.task.retry),
+        infra=row.infra,
+        host=shares[0].host if shares else None,
+        ran_for=now - (row.start_at or now),
+        other_infras=others,
+        first_backoff=config.recovery_backoff,
+    )

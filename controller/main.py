@@ -1,0 +1,158 @@
+"""A controller process: it claims work, and runs one coroutine per job."""
+
+import asyncio
+import logging
+import signal
+import sys
+import time
+from contextlib import suppress
+
+import uvloop
+
+from stoker.controller.context import Context
+from stoker.controller.job import JobCoroutine
+from stoker.controller.vigil import keep_vigil
+from stoker.errors import StokerError, StoreError
+from stoker.host import service_process
+from stoker.host.code_version import installed_version
+from stoker.host.home import Home
+from stoker.host.identity import ProcessId
+from stoker.host.watch import FolderWatcher, wait_for_wake
+from stoker.scheduler import pid_file, signals
+from stoker.scheduler.claim import MAX_ADOPTIONS, Claimant, claim
+from stoker.scheduler.settings import Settings
+from stoker.state import ownership
+from stoker.state.database import Topic
+from stoker.state.rows import Job
+from stoker.state.store import Store, open_store
+
+_SAFETY_SECONDS = 3  # how long a wake-up that was lost in a crash can delay anything
+_OUTAGE_RETRY_SECONDS = 0.5
+_HANDOVER_SECONDS = 5
+
+log = logging.getLogger(__name__)
+
+
+class Controller:
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self._store = store
+        self._context = Context(store, settings)
+        self._owner = str(ProcessId.own())
+        self._jobs: dict[int, tuple[JobCoroutine, asyncio.Task[None]]] = {}
+        self._signalled = asyncio.Event()
+        self._cancels_seen_meanwhile = False
+
+    async def run(self, version: str) -> None:
+        """Until cancelled. Its jobs are then handed over, with their workloads left running."""
+        await self._store.write(ownership.register, self._owner, version)
+        try:
+            with (
+                self._store.listen(Topic.QUEUE, self._context.gate.nudge),
+                FolderWatcher().watch(self._store.home.signals, lambda _: self._signalled.set()),
+            ):
+                async with asyncio.TaskGroup() as group:
+                    group.create_task(self._claim_forever())
+                    group.create_task(self._pass_on_cancels())
+        finally:
+            await self._hand_over()
+
+    async def _claim_forever(self) -> None:
+        context, patience, may_have_missed_a_claim = self._context, 0.0, False
+        while True:
+            try:
+                async with context.gate.turn(
+                    context.config.launches_per_controller, patience
+                ) as budget:
+                    context.settings.follow()
+                    await signals.consume(self._store)  # a job that has one must not start
+                    claimant = Claimant(self._owner, self._store.installation, context.config)
+                    claimed = await self._store.write(claim, claimant, budget, time.time())
+                    for job, place in claimed.placed:
+                        context.gate.enter(job.attempts[-1].key, place)
+                self._start([*claimed.adopted, *(job for job, _ in claimed.placed)])
+                if may_have_missed_a_claim:
+                    held = [coroutine.lease for coroutine, _ in self._jobs.values()]
+                    self._start(await self._store.read(ownership.owned_except, self._owner, held))
+                    may_have_missed_a_claim = False
+            except StoreError as error:
+                if not may_have_missed_a_claim:
+                    log.warning("Waiting for the store: %s", error)
+                may_have_missed_a_claim, patience = True, 0  # the commit may have gone through
+                await asyncio.sleep(_OUTAGE_RETRY_SECONDS)
+                continue
+            patience = 0 if len(claimed.adopted) == MAX_ADOPTIONS else _SAFETY_SECONDS
+            if claimed.next_backoff_ends is not None:
+                patience = min(patience, max(claimed.next_backoff_ends - time.time(), 0.001))
+
+    def _start(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            coroutine = JobCoroutine(self._context, job)
+            self._jobs[job.id] = coroutine, asyncio.create_task(self._run_job(job, coroutine))
+        if jobs and self._cancels_seen_meanwhile:
+            self._signalled.set()
+
+    async def _run_job(self, job: Job, coroutine: JobCoroutine) -> None:
+        try:
+            await coroutine.run()
+        finally:
+            for attempt in job.attempts[-1:]:
+                self._context.gate.leave(attempt.key)
+            if job.id in self._jobs and self._jobs[job.id][0] is coroutine:
+                del self._jobs[job.id]
+
+    async def _pass_on_cancels(self) -> None:
+        while True:
+            await wait_for_wake(self._signalled, _SAFETY_SECONDS)
+            with suppress(StoreError):  # the file stays, and the claim loop reports the outage
+                await signals.consume(self._store)
+                cancelled = await self._store.read(ownership.being_cancelled, self._owner)
+                # One that is being claimed at this moment is looked up again once it has started.
+                self._cancels_seen_meanwhile = any(id_ not in self._jobs for id_ in cancelled)
+                for job_id in cancelled:
+                    if job_id in self._jobs:
+                        self._jobs[job_id][0].cancel()
+
+    async def _hand_over(self) -> None:
+        tasks = [task for _, task in self._jobs.values()]
+        for task in tasks:
+            task.cancel()
+        with suppress(StoreError, TimeoutError):  # the daemon then takes them from us
+            async with asyncio.timeout(_HANDOVER_SECONDS):
+                await asyncio.gather(*tasks, return_exceptions=True)
+            async with asyncio.timeout(_HANDOVER_SECONDS):
+                cause = "Its controller handed it over."
+                await self._store.write(
+                    ownership.disown, self._owner, cause, time.time(), fail=False
+                )
+                await self._context.handles.close()
+
+
+async def _serve(home: Home, settings: Settings, version: str) -> None:
+    async def work() -> None:
+        await asyncio.to_thread(pid_file.enlist, home)
+        async with open_store(home, settings.config.database) as store:
+            log.info("Controller %s is up, on version %s", ProcessId.own().pid, version)
+            await Controller(store, settings).run(version)
+
+    loop, working = asyncio.get_running_loop(), asyncio.create_task(work())
+    vigil = asyncio.create_task(keep_vigil(home, settings, on_home_gone=working.cancel))
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, lambda: working.cancelling() or working.cancel())
+    loop.add_signal_handler(signal.SIGHUP, settings.reload)
+    with suppress(asyncio.CancelledError):
+        await working
+    vigil.cancel()
+    log.info("Handed over, and leaving")
+
+
+def main() -> int:
+    home, version = Home.locate(), installed_version()
+    try:
+        home.create()
+        service_process.settle_in(home.controller_process_log(ProcessId.own().pid))
+        uvloop.run(_serve(home, Settings(home), version))
+    except StokerError as error:
+        log.error("%s", error)
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,47 @@
+"""One attempt in a controller's hands: its rows, its backend and its fenced writes."""
+
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, ParamSpec
+
+from stoker.controller.context import Context
+from stoker.controller.job_log import JobLog
+from stoker.scheduler.payload import Payload
+from stoker.state.attempts import driven
+from stoker.state.database import Transaction
+from stoker.state.ownership import Lease
+from stoker.state.rows import AttemptRow, Job, TaskRow
+
+P = ParamSpec("P")
+
+
+class Run:
+    def __init__(self, context: Context, job: Job, payload: Payload, log: JobLog) -> None:
+        self.context = context
+        self.lease = Lease.on(job)
+        self.job = job
+        self.payload = payload
+        self.log = log
+        self.key = driven(job).key
+        self.spec = payload.job.tasks[self.row.task_id]
+        self.backend = context.handles.backend(self.row)
+        self.attempt = context.handles.attempt(self.row)
+
+    @property
+    def row(self) -> AttemptRow:
+        return self.job.attempt(self.key)
+
+    @property
+    def task(self) -> TaskRow:
+        return self.job.tasks[self.row.task_id]
+
+    async def record(
+        self,
+        operation: Callable[Concatenate[Transaction, Lease, float, P], Coroutine[Any, Any, Job]],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> None:
+        write = self.context.store.write
+        self.job = await write(operation, self.lease, time.time(), *args, **kwargs)
+        if self.row.handle != self.attempt.machines.handle:
+            self.attempt = self.context.handles.attempt(self.row)

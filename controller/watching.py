@@ -1,0 +1,201 @@
+"""Seeing an attempt from its claim to its end: acquire, start and observe.
+
+It begins from whatever is stored, so adopting an attempt is the same as launching one.
+"""
+
+import asyncio
+import math
+import time
+from contextlib import aclosing
+
+from msgspec.structs import replace
+
+from stoker.backends.interface import BackendError, HostUnreachableError, RejectedError
+from stoker.backends.observation import Absent, Exited, Lost, Observation, Pending, Running, Unknown
+from stoker.controller.copying import Copier
+from stoker.controller.run import Run
+from stoker.controller.workload import build_workload
+from stoker.scheduler.claim import other_places
+from stoker.scheduler.endings import ending_of, sentence
+from stoker.scheduler.recovery import Cause, Finish
+from stoker.scheduler.teardown import describe
+from stoker.spec.durations import format_duration
+from stoker.spec.status import AttemptStatus
+from stoker.state import attempts
+from stoker.state.database import storable
+from stoker.state.lifecycle import Ending
+
+_START_TRIES = 5
+_ACQUIRE_PATIENCE = 30
+_LOOK_ELSEWHERE_SECONDS = 10
+# However long the store says that it has been unreachable, this controller must itself have
+# watched, awake, for so long. The rest may have been our own downtime.
+_WITNESS_SECONDS = 60
+
+
+class Watch:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._config = run.context.config
+        self._acquiring: asyncio.Task[str | None] | None = None
+        self._copier: Copier | None = None
+        self._failed_starts = 0
+        self._silent_since: float | None = None  # on the clock that stops while we sleep
+
+    async def until_finished(self) -> Finish:
+        try:
+            is_acquired = self._run.row.handle is not None or self._run.row.start_at is not None
+            if not is_acquired and (refused := await self._acquire()):
+                return refused
+            while not (finish := await self._observe()):
+                pass
+            return finish
+        finally:
+            self._run.context.gate.leave(self._run.key)
+            if self._copier:
+                await self._copier.stop()
+
+    async def let_acquire_return(self) -> None:
+        """A create call cut short may yet take effect, after the release that was to undo it."""
+        if self._acquiring and not self._acquiring.done():
+            await asyncio.wait([self._acquiring], timeout=_ACQUIRE_PATIENCE)
+        self.abandon()
+
+    def abandon(self) -> None:
+        if self._acquiring and not self._acquiring.cancel() and not self._acquiring.cancelled():
+            self._acquiring.exception()  # it no longer matters, and asyncio need not report it
+
+    async def _acquire(self) -> Finish | None:
+        run = self._run
+        machines = replace(run.attempt.machines, config=run.spec.config, volumes=run.spec.volumes)
+        self._acquiring = asyncio.create_task(run.backend.acquire(machines))
+        try:
+            handle = await asyncio.shield(self._acquiring)
+        except BackendError as error:
+            return _not_launched(error, Cause.NOT_ACQUIRED)
+        if handle is not None:
+            await run.record(attempts.record_handle, handle)
+        return None
+
+    async def _observe(self) -> Finish | None:
+        """Returns None when it is time to look afresh."""
+        async with aclosing(self._run.backend.observe(self._run.attempt)) as observations:
+            patience = math.inf
+            while True:
+                try:
+                    async with asyncio.timeout(None if math.isinf(patience) else patience):
+                        seen = await anext(observations)
+                except TimeoutError:
+                    return None
+                if isinstance(seen, Absent):
+                    break
+                outcome = await self._act_on(seen)
+                if isinstance(outcome, Finish):
+                    return outcome
+                patience = outcome
+        if self._run.row.start_at is not None:
+            return _lost("Its machine no longer has any trace of it.")
+        return await self._start()
+
+    async def _act_on(self, seen: Observation) -> Finish | float:
+        """The attempt's end, or how long to wait for news before thinking again."""
+        if not isinstance(seen, Unknown) or seen.cut_off:
+            self._silent_since = None
+        match seen:
+            case Exited():
+                cause = Cause.FINAL if seen.final else Cause.RAN
+                return Finish(ending_of(seen), cause, seen.exit_codes)
+            case Lost():
+                return _lost(sentence(seen.cause))
+            case Running():
+                await self._running(seen)
+                return math.inf
+            case Pending():
+                return await self._pending(seen)
+            case _:
+                assert isinstance(seen, Unknown)
+                return await self._unknown(seen)
+
+    async def _start(self) -> Finish | None:
+        run = self._run
+        store = run.context.store
+        workload = build_workload(store, run.backend, run.job, run.row, run.attempt, run.payload)
+        try:
+            await run.backend.start(run.attempt, workload)
+        except (BackendError, OSError) as error:
+            self._failed_starts += 1
+            run.log.write(f"Starting attempt {run.row.number} failed: {describe(error)}")
+            if isinstance(error, RejectedError) or self._failed_starts >= _START_TRIES:
+                return _not_launched(error, Cause.NOT_STARTED)
+            # It may have started all the same, so the next step is to look.
+            await asyncio.sleep(0.1 * 2**self._failed_starts)
+            return None
+        run.context.gate.leave(run.key)
+        await self._running(Running(in_setup=workload.setup is not None))
+        return None
+
+    async def _running(self, seen: Running) -> None:
+        run, row = self._run, self._run.row
+        run.context.gate.leave(run.key)
+        if not run.backend.writes_in_place:
+            interval = self._config.checkpoint_interval
+            self._copier = self._copier or Copier(run.backend, run.attempt, interval, run.log)
+            if seen.notice:
+                self._copier.save_checkpoint_now()
+        left_setup = row.status is AttemptStatus.SETTING_UP and not seen.in_setup
+        is_news = row.unknown_since is not None or row.note != (
+            seen.notice and storable(seen.notice)
+        )
+        if row.start_at is None or left_setup or is_news:
+            await run.record(attempts.record_running, in_setup=seen.in_setup, notice=seen.notice)
+            run.log.write(f"Attempt {row.number} is {run.row.status}. {seen.notice or ''}".strip())
+
+    async def _pending(self, seen: Pending) -> Finish | float:
+        run, now = self._run, time.time()
+        run.context.gate.leave(run.key)
+        if run.row.note != storable(seen.reason) or run.row.unknown_since is not None:
+            await run.record(attempts.record_pending, seen.reason)
+            run.log.write(f"Waiting in {run.row.infra}: {seen.reason}")
+        waiting = f"{run.row.infra} kept it pending: {sentence(seen.reason)}"
+        until_given_up = (run.task.give_up_at or math.inf) - now
+        if until_given_up <= 0:
+            reason = f"It did not start within `max_wait`. {waiting}"
+            return Finish(Ending(AttemptStatus.CANCELLED, reason), Cause.TIMED_OUT)
+        timeout = self._config.pending_timeout
+        until_too_long = run.row.created_at + timeout - now
+        if until_too_long <= 0:
+            read, config = run.context.store.read, run.context.config
+            if (await read(other_places, config, run.task, run.row.infra, now))[1]:
+                return Finish(Ending(AttemptStatus.CANCELLED, waiting), Cause.NOT_STARTED)
+            until_too_long = min(max(timeout, 1), _LOOK_ELSEWHERE_SECONDS)
+        return min(until_given_up, until_too_long)
+
+    async def _unknown(self, seen: Unknown) -> Finish | float:
+        run, grace = self._run, self._config.unreachable_grace
+        if run.row.unknown_since is None or run.row.note != storable(seen.reason):
+            await run.record(attempts.record_unknown, seen.reason)
+            run.log.write(f"Attempt {run.row.number} is unreachable: {seen.reason}")
+        if seen.cut_off:
+            return math.inf
+        self._silent_since = self._silent_since or time.monotonic()
+        stored_age = time.time() - (run.row.unknown_since or 0)
+        witnessed = time.monotonic() - self._silent_since
+        left = max(grace - stored_age, min(grace, _WITNESS_SECONDS) - witnessed)
+        if left > 0:
+            return left
+        reason = (
+            f"Given up after {format_duration(stored_age)} unreachable: {sentence(seen.reason)}"
+        )
+        return replace(_lost(reason), given_up=True)
+
+
+def _lost(reason: str) -> Finish:
+    return Finish(Ending(AttemptStatus.LOST, reason))
+
+
+def _not_launched(error: Exception, cause: Cause) -> Finish:
+    ending = Ending(AttemptStatus.LOST, f"It could not be launched: {sentence(describe(error))}")
+    if isinstance(error, RejectedError):
+        return Finish(replace(ending, status=AttemptStatus.CANCELLED), Cause.REJECTED)
+    host = error.host if isinstance(error, HostUnreachableError) else None
+    return Finish(ending, cause, unreachable_host=host)

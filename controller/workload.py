@@ -1,0 +1,26 @@
+"""What a backend is given to run."""
+
+from stoker.backends.interface import Attempt, Backend, Workload
+from stoker.scheduler.demand import runs_in_callers_folder
+from stoker.scheduler.payload import Payload
+from stoker.scheduler.task_environment import script_environment
+from stoker.state.rows import AttemptRow, Job
+from stoker.state.store import Store
+
+
+def build_workload(
+    store: Store, backend: Backend, job: Job, row: AttemptRow, attempt: Attempt, payload: Payload
+) -> Workload:
+    task, files = payload.job.tasks[row.task_id], payload.files[row.task_id]
+    assert task.run is not None
+    is_here = backend.writes_in_place  # on the machine that the job was submitted from
+    in_folder = is_here and runs_in_callers_folder(payload.job, task)
+    return Workload(
+        run=task.run,
+        setup=task.setup,
+        env=script_environment(job, row, attempt.machines, payload),
+        workdir=store.snapshots.tree(files.workdir) if files.workdir else None,
+        mounts={path: store.snapshots.tree(hash) for path, hash in files.mounts.items()},
+        caller_env=payload.environ if is_here else None,
+        caller_folder=payload.folder if in_folder else None,
+    )

@@ -1,0 +1,5 @@
+import sys
+
+from stoker.daemon.main import main
+
+sys.exit(main())

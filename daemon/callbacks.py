@@ -1,0 +1,94 @@
+"""Running each task's `event_callback`: in order, at least once, and apart from its job."""
+
+import asyncio
+import math
+import os
+import shutil
+import signal
+import time
+from contextlib import suppress
+from functools import partial
+from typing import BinaryIO
+
+from stoker.daemon.chores import Errands
+from stoker.scheduler.handles import Handles
+from stoker.scheduler.payload import Payload, load_payload
+from stoker.scheduler.settings import Settings
+from stoker.scheduler.task_environment import task_ids
+from stoker.state import outbox
+from stoker.state.rows import Job, load_job
+from stoker.state.store import Store
+
+_OF_THE_SERVICE = ("PATH", "HOME", "USER", "LOGNAME", "LANG")
+
+
+class Callbacks:
+    def __init__(self, store: Store, settings: Settings, handles: Handles) -> None:
+        self.errands = Errands(limit=32)
+        self._store = store
+        self._settings = settings
+        self._handles = handles
+
+    async def begin_due(self) -> None:
+        for job_id in await self._store.read(outbox.jobs_with_deliveries):
+            self.errands.begin(f"the callbacks of job {job_id}", partial(self._deliver, job_id))
+
+    async def _deliver(self, job_id: int) -> None:
+        path = self._store.home.callback_log(job_id)
+        while delivery := await self._store.read(outbox.next_delivery, job_id):
+            job = await self._store.read(load_job, job_id)
+            assert job.submission_id is not None
+            payload = await load_payload(self._store, job.submission_id)
+            script = payload.job.tasks[delivery.task_id].event_callback or ""
+            environ = self._environment(job, delivery.task_id, payload)
+            folder = payload.folder if os.path.isdir(payload.folder) else path.parent
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("ab", buffering=0) as output:
+                for status in delivery.statuses:
+                    _note(output, f"JOB_STATUS={status}")
+                    await self._run(script, environ | {"JOB_STATUS": status}, folder, output)
+            await self._store.write(outbox.mark_delivered, delivery.event_id)
+
+    def _environment(self, job: Job, task_id: int, payload: Payload) -> dict[str, str]:
+        task, row = payload.job.tasks[task_id], job.latest_attempt(task_id)
+        base = payload.environ or {k: os.environ[k] for k in _OF_THE_SERVICE if k in os.environ}
+        return {
+            **{name: value for name, value in base.items() if name not in task.secrets},
+            **{name: value or "" for name, value in task.envs.items() if name not in task.secrets},
+            **task_ids(job, task_id),
+            "JOB_ID": str(job.id),
+            "TASK_ID": str(task_id),
+            "TASK_NAME": task.name,
+            "CLUSTER_NAME": self._handles.attempt(row).machines.label if row else "",
+            "EVENT_TYPE": "Spot",
+        }
+
+    async def _run(
+        self, script: str, environ: dict[str, str], folder: str | os.PathLike[str], output: BinaryIO
+    ) -> None:
+        timeout = self._settings.config.callback_timeout
+        # The script comes through stdin, since it may hold a token and argv is public.
+        process = await asyncio.create_subprocess_exec(
+            *(shutil.which("bash") or "/bin/bash", "-c", 'read -rd "" _script; eval "$_script"'),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            cwd=folder,
+            env=environ,
+            start_new_session=True,
+        )
+        try:
+            async with asyncio.timeout(None if math.isinf(timeout) else timeout):
+                await process.communicate(script.encode())
+        except TimeoutError:
+            _note(output, f"killed after {timeout:g} s (`callback_timeout`)")
+        finally:
+            if process.returncode is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                await process.wait()
+
+
+def _note(output: BinaryIO, text: str) -> None:
+    with suppress(OSError):
+        output.write(f"--- {time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n".encode())

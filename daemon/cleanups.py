@@ -1,0 +1,50 @@
+"""Retrying the clean-ups that controllers could not finish, until the backend confirms each."""
+
+import logging
+import time
+from functools import partial
+
+from stoker.daemon.chores import Errands
+from stoker.scheduler.handles import Handles
+from stoker.scheduler.settings import Settings
+from stoker.scheduler.teardown import TRIES_BEFORE_FORCE, describe, tear_down
+from stoker.state import cleanups
+from stoker.state.cleanups import Cleanup
+from stoker.state.rows import load_job
+from stoker.state.store import Store
+
+log = logging.getLogger(__name__)
+
+
+class Cleanups:
+    def __init__(self, store: Store, settings: Settings, handles: Handles) -> None:
+        self.errands = Errands(limit=256)
+        self._store = store
+        self._settings = settings
+        self._handles = handles
+
+    async def begin_due(self) -> float | None:
+        """Returns when the next one is due."""
+        now, later = time.time(), []
+        for job_id, key, at in await self._store.read(cleanups.schedule):
+            if at <= now:
+                self.errands.begin(key, partial(self._retry, job_id, key))
+            else:
+                later.append(at)
+        return min(later, default=None)
+
+    async def _retry(self, job_id: int, key: str) -> None:
+        job = await self._store.read(load_job, job_id)
+        row = job.attempt(key)
+        if row.cleanup_at is None or row.cleanup_at > time.time():
+            return
+        try:
+            backend, attempt = self._handles.backend(row), self._handles.attempt(row)
+            force = row.cleanup_tries >= TRIES_BEFORE_FORCE
+            cleanup = await tear_down(
+                backend, attempt, job, row, self._settings.config, force=force
+            )
+        except Exception as error:
+            log.exception("Cleaning up %s failed", key)
+            cleanup = Cleanup(error=describe(error))
+        await self._store.write(cleanups.record_retry, job_id, key, cleanup, time.time())

@@ -1,0 +1,60 @@
+"""Ending the jobs that no controller can finish."""
+
+import asyncio
+import time
+from contextlib import aclosing, suppress
+from functools import partial
+
+from stoker.backends.observation import Exited, Unknown
+from stoker.daemon import recovery
+from stoker.daemon.chores import Errands
+from stoker.scheduler.endings import ending_of
+from stoker.scheduler.handles import Handles
+from stoker.spec.status import AttemptStatus
+from stoker.state import failures
+from stoker.state.lifecycle import Ending
+from stoker.state.rows import Job
+from stoker.state.store import Store
+
+_LOOK_SECONDS = 20
+_AUDIT_SECONDS = 5
+_AUDIT_SHARE = 0.001  # of the daemon's time, however many jobs are open
+_SCRIPTS_OWN = (AttemptStatus.SUCCEEDED, AttemptStatus.FAILED, AttemptStatus.FAILED_SETUP)
+
+
+class Failures:
+    def __init__(self, store: Store, handles: Handles) -> None:
+        self.errands = Errands(limit=32)
+        self._store = store
+        self._handles = handles
+
+    async def audit(self) -> float:
+        began = time.monotonic()
+        found = await self._store.read(failures.contradictions)
+        took = time.monotonic() - began
+        if found:
+            await self._store.write(failures.condemn_contradictions, time.time())
+        return min(max(_AUDIT_SECONDS, took / _AUDIT_SHARE), 60)
+
+    async def begin_due(self) -> None:
+        for job in await self._store.read(failures.condemned):
+            self.errands.begin(f"job {job.id}", partial(self._end, job))
+
+    async def _end(self, job: Job) -> None:
+        outcome = await self._real_outcome(job)
+        ended = await self._store.write(failures.fail, job.id, outcome, time.time())
+        recovery.record(self._store, [f"Job {job.id} ended as {ended.status}. {job.condemned}"])
+
+    async def _real_outcome(self, job: Job) -> Ending | None:
+        row = job.driven_attempt
+        if row is None or row.status.is_terminal():
+            return None
+        with suppress(Exception):  # this may be the very thing that its controller kept hitting
+            observations = self._handles.backend(row).observe(self._handles.attempt(row))
+            async with asyncio.timeout(_LOOK_SECONDS), aclosing(observations):
+                async for seen in observations:
+                    if isinstance(seen, Exited) and seen.status in _SCRIPTS_OWN:
+                        return ending_of(seen)
+                    if not isinstance(seen, Unknown):
+                        break
+        return None

@@ -1,0 +1,78 @@
+"""Looking at each infra on a timer: what it offers, and what of ours is still on it."""
+
+import asyncio
+import json
+import logging
+import time
+from functools import partial
+
+from stoker.daemon.chores import Errands
+from stoker.scheduler.handles import Handles
+from stoker.scheduler.settings import Settings
+from stoker.scheduler.sites import Site, encode_settings, load_sites, survey
+from stoker.spec.config import InfraConfig
+from stoker.state import cleanups, meta
+from stoker.state.store import Store
+
+_SURVEY_PATIENCE = 60
+_SILENT_INFRA_SECONDS = 5
+_SWEEP_SECONDS = 60
+_SWEEP_PATIENCE = 120
+
+log = logging.getLogger(__name__)
+
+
+class Infras:
+    def __init__(self, store: Store, settings: Settings, handles: Handles) -> None:
+        self.errands = Errands(limit=64)
+        self._store = store
+        self._settings = settings
+        self._handles = handles
+        self._begun: dict[tuple[str, str, str], float] = {}
+        self._strays: dict[str, list[str]] = {}
+
+    async def begin_due(self) -> None:
+        for site in await self._store.read(load_sites, self._settings.config, time.time()):
+            infra = site.infra
+            if self._is_due("survey", infra, _survey_interval(site)):
+                self.errands.begin(f"the survey of {infra.name}", partial(self._survey, infra))
+            if self._is_due("sweep", infra, _SWEEP_SECONDS):
+                self.errands.begin(f"the sweep of {infra.name}", partial(self._sweep, infra))
+
+    def _is_due(self, work: str, infra: InfraConfig, interval: float) -> bool:
+        key, now = (work, infra.name, encode_settings(infra)), time.monotonic()
+        if key in self._begun and now - self._begun[key] < interval:
+            return False
+        self._begun[key] = now
+        return True
+
+    async def _survey(self, infra: InfraConfig) -> None:
+        await survey(self._store, infra, self._handles.configured(infra), _SURVEY_PATIENCE)
+
+    async def _sweep(self, infra: InfraConfig) -> None:
+        """Keys are stored before use, so listing first means that no live one can look unknown."""
+        async with asyncio.timeout(_SWEEP_PATIENCE):
+            keys = await self._handles.configured(infra).list_owned()
+        known = await self._store.read(cleanups.by_key, sorted(keys))
+        self._strays[infra.name] = sorted(keys - known.keys())
+        await self._report_strays()
+        if await self._store.read(meta.is_paused):
+            return
+        for row in known.values():
+            if row.custodian is None:
+                log.info("Sweeping %s, which job %d had released", row.key, row.job_id)
+                backend, attempt = self._handles.backend(row), self._handles.attempt(row)
+                await backend.stop(attempt)
+                await backend.release(attempt.machines)
+
+    async def _report_strays(self) -> None:
+        strays = {infra: keys for infra, keys in self._strays.items() if keys}
+        text = json.dumps(strays) if strays else None
+        if text != await self._store.read(meta.get, meta.STRAY_MACHINES):
+            await self._store.write(meta.put, meta.STRAY_MACHINES, text)
+
+
+def _survey_interval(site: Site) -> float:
+    if site.problem or site.inventory is None:
+        return _SILENT_INFRA_SECONDS
+    return site.inventory.refresh_seconds

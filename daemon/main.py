@@ -1,0 +1,179 @@
+"""The daemon's process: its lock, signals, heartbeat, config and upgrades."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+from contextlib import suppress
+
+import uvloop
+
+from stoker.daemon.service import Service
+from stoker.daemon.supervisor import Supervisor
+from stoker.errors import StokerError, StoreUnavailableError
+from stoker.host import service_process, systemd, tenancy
+from stoker.host.code_version import installed_version
+from stoker.host.heartbeat import beat, beat_interval
+from stoker.host.home import Home
+from stoker.host.locks import HeldFile
+from stoker.host.watch import FolderWatcher
+from stoker.scheduler.settings import Settings
+from stoker.state.database import Topic, Transaction
+from stoker.state.store import Store, open_store
+
+_UPGRADE_CHECK_SECONDS = 5
+_OUTAGE_RETRY_SECONDS = 1
+_SAVE_SECONDS = 0.1  # an editor may write a file in several steps
+
+log = logging.getLogger(__name__)
+
+
+class Daemon:
+    def __init__(self, home: Home, settings: Settings) -> None:
+        self._home = home
+        self._settings = settings
+        self._version = installed_version()
+        self._supervisor = Supervisor(home, settings, self._version)
+        self._config_touched = asyncio.Event()
+
+    async def run(self) -> bool:
+        """Returns whether it left to make way for a newly installed version."""
+        loop, leave = asyncio.get_running_loop(), asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, leave.set)
+        loop.add_signal_handler(signal.SIGHUP, self._config_touched.set)
+        upgrade = asyncio.create_task(self._await_upgrade())
+        pulse = asyncio.create_task(self._pulse())
+        working = asyncio.create_task(self._work())
+        tasks = [upgrade, pulse, working, asyncio.create_task(leave.wait())]
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        is_upgrade = done == {upgrade}
+        working.cancel()
+        with suppress(asyncio.CancelledError):
+            await working
+        if not is_upgrade:
+            systemd.notify("STOPPING=1")
+            with suppress(OSError):
+                self._home.stopped.touch()
+            await self._supervisor.drain()
+            tenancy.move_out(self._home)
+            log.info("Stopped. Workloads run on.")
+        for task in tasks:
+            task.cancel()
+        return is_upgrade
+
+    async def _work(self) -> None:
+        restarting, reported = HeldFile(self._home.restarting), None
+        try:
+            restarting.acquire()
+            while True:
+                try:
+                    async with open_store(self._home, self._settings.config.database) as store:
+                        service = Service(store, self._settings, self._supervisor)
+                        await service.start_up()
+                        restarting.remove()
+                        log.info("Serving %s on version %s", self._home.root, self._version)
+                        systemd.notify("READY=1")
+                        await asyncio.gather(service.run(), self._follow_config(store, service))
+                except StoreUnavailableError as error:
+                    if str(error) != reported:
+                        reported = str(error)
+                        log.warning("Waiting for the store: %s", error)
+                    await asyncio.sleep(_OUTAGE_RETRY_SECONDS)
+        finally:
+            restarting.remove()
+
+    async def _follow_config(self, store: Store, service: Service) -> None:
+        def touched(name: str) -> None:
+            if name in ("", self._home.config.name):
+                self._config_touched.set()
+
+        with FolderWatcher().watch(self._home.root, touched, appends=False):
+            while True:
+                before, rejection = self._settings.config, self._settings.rejection
+                self._settings.reload()
+                if self._settings.rejection not in (None, rejection):
+                    _report_rejection(self._settings)
+                if self._settings.config != before:
+                    log.info("Reloaded %s", self._home.config)
+                    service.config_changed()
+                    with suppress(StokerError):
+                        await store.write(_wake_controllers)
+                await self._config_touched.wait()
+                await asyncio.sleep(_SAVE_SECONDS)
+                self._config_touched.clear()
+
+    async def _pulse(self) -> None:
+        """Apart from all that uses the store, whose lock a hung controller may be holding."""
+        while self._home.run.exists():
+            beat(self._home.daemon_heartbeat)
+            tenancy.renew(self._home)
+            systemd.notify("WATCHDOG=1")
+            self._supervisor.kill_hung()
+            await asyncio.sleep(beat_interval(self._settings.config.heartbeat_timeout))
+
+    async def _await_upgrade(self) -> None:
+        """Returns once other code is installed, has stopped changing, and can be imported."""
+        seen = broken = self._version
+        while True:
+            await asyncio.sleep(_UPGRADE_CHECK_SECONDS if seen in (self._version, broken) else 1)
+            before, seen = seen, await asyncio.to_thread(installed_version)
+            if seen == before and seen not in (self._version, broken):
+                if await _can_start():
+                    log.info("Version %s is installed; handing over to it", seen)
+                    return
+                log.warning("Version %s is installed, but cannot be imported; carrying on", seen)
+                broken = seen
+
+
+async def _can_start() -> bool:
+    code = "import stoker.daemon.main, stoker.controller.main"
+    process = await asyncio.create_subprocess_exec(sys.executable, "-P", "-c", code)
+    return await process.wait() == 0
+
+
+async def _wake_controllers(tx: Transaction) -> None:
+    tx.wake(Topic.QUEUE)
+
+
+def _report_rejection(settings: Settings) -> None:
+    log.error("The config is rejected, and the last good one stays: %s", settings.rejection)
+
+
+def serve(*, foreground: bool = True) -> int:
+    """Run the daemon until it is told to stop."""
+    home = Home.locate()
+    home.create()
+    tenancy.ensure_not_served_elsewhere(home)
+    lock = HeldFile(home.daemon_lock)
+    if not lock.acquire():
+        if not foreground:
+            return 0
+        holder = lock.holder()
+        raise StokerError(
+            f"stoker is already serving {home.root}{f' as pid {holder.pid}' if holder else ''}. "
+            "Run `stoker stop` first; workloads keep running."
+        )
+    if foreground:
+        home.stopped.unlink(missing_ok=True)
+    elif home.stopped.exists():  # `stoker stop` ran while we were starting
+        return 0
+    service_process.settle_in(home.daemon_log, echo=foreground)
+    settings = Settings(home)
+    if settings.rejection:
+        _report_rejection(settings)
+    tenancy.move_in(home)
+    if uvloop.run(Daemon(home, settings).run()):
+        lock.keep_across_exec()
+        arguments = ["--foreground"] if foreground else []
+        os.execv(sys.executable, [*service_process.command("stoker.daemon"), *arguments])
+    return 0
+
+
+def main() -> int:
+    try:
+        return serve(foreground="--foreground" in sys.argv[1:])
+    except StokerError as error:
+        log.error("%s", error)
+        return 1

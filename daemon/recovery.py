@@ -1,0 +1,41 @@
+"""HA recovery: every job without a live owner goes back to the pool."""
+
+import time
+from contextlib import suppress
+
+from stoker.host.identity import ProcessId
+from stoker.spec.config import Config
+from stoker.state import ownership
+from stoker.state.store import Store
+
+_MAX_LOG_BYTES = 10 * 2**20
+
+
+async def recover(store: Store, config: Config, *, at_start: bool = False) -> None:
+    began = time.monotonic()
+    fail = config.on_controller_death == "fail"
+    lines = []
+    for owner in await store.read(ownership.owners):
+        process, name = ProcessId.parse(owner), f"controller {owner.partition('@')[0]}"
+        if process and process.is_alive():
+            if at_start:
+                lines.append(f"The jobs of {name} are left alone: it is alive.")
+            continue
+        ids = await store.write(
+            ownership.disown, owner, f"Its {name} died.", time.time(), fail=fail
+        )
+        fate = "is to end as FAILED_CONTROLLER" if fail else "is WAITING to be adopted"
+        lines += [f"Job {job_id} {fate}: {name} is dead." for job_id in ids]
+    if at_start or lines:
+        took = f"Recovery finished in {time.monotonic() - began:.3f} s."
+        why = "the service is starting" if at_start else "a controller died"
+        record(store, [f"Recovery began: {why}.", *lines, took])
+
+
+def record(store: Store, lines: list[str]) -> None:
+    path, stamp = store.home.recovery_log, time.strftime("%Y-%m-%d %H:%M:%S")
+    with suppress(OSError):  # the events in the store say the same
+        if path.exists() and path.stat().st_size > _MAX_LOG_BYTES:
+            path.replace(f"{path}.1")
+        with path.open("a", encoding="utf-8") as file:
+            file.writelines(f"{stamp} {line}\n" for line in lines)

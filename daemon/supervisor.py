@@ -1,0 +1,100 @@
+"""Keeping the pool at strength: replacing controllers that died, hung or run old code."""
+
+import asyncio
+import logging
+import signal
+import time
+from contextlib import suppress
+
+from stoker.host.heartbeat import HeartbeatJudge
+from stoker.host.home import Home
+from stoker.host.identity import ProcessId
+from stoker.scheduler import pid_file, service
+from stoker.scheduler.settings import Settings
+
+_YOUNG_SECONDS = 2  # a controller that dies sooner counts towards a crash loop
+_MAX_BACKOFF_SECONDS = 30
+
+log = logging.getLogger(__name__)
+
+
+class _Member:
+    def __init__(self, home: Home, process: ProcessId, on_exit: asyncio.Event) -> None:
+        self.judge = HeartbeatJudge(home.controller_record(process.pid))
+        self.since = time.monotonic()
+        self.leaving = False
+        self.exit = asyncio.create_task(process.exited())
+        self.exit.add_done_callback(lambda _: on_exit.set())
+
+
+class Supervisor:
+    def __init__(self, home: Home, settings: Settings, version: str) -> None:
+        self.changed = asyncio.Event()
+        self._home = home
+        self._settings = settings
+        self._version = version
+        self._members: dict[ProcessId, _Member] = {}
+        self._early_deaths = 0
+        self._start_after = 0.0
+
+    async def top_up(self) -> float:
+        """Start the missing controllers. Returns how long a crash loop holds that off."""
+        self._take_roll()
+        if (backoff := self._start_after - time.monotonic()) > 0:
+            return backoff
+        staying = [process for process, member in self._members.items() if not member.leaving]
+        wanted = self._settings.config.controllers
+        for process in staying[wanted:]:
+            self._dismiss(process, "there are more than `controllers` asks for")
+        if len(staying) < wanted:
+            leaving = self._members.keys() - staying
+            started = await asyncio.to_thread(pid_file.start_missing, self._home, wanted, leaving)
+            for process in started:
+                log.info("Started controller %d", process.pid)
+                self._members[process] = _Member(self._home, process, self.changed)
+        return 0
+
+    def replace_outdated(self, versions: dict[str, str]) -> None:
+        for process, member in self._members.items():
+            version = versions.get(str(process))
+            if version not in (None, self._version) and not member.leaving:
+                self._dismiss(process, f"it runs version {version}, not {self._version}")
+                self.changed.set()
+
+    def kill_hung(self) -> None:
+        """Uses no store, since the hung one may be holding its lock."""
+        for process, member in self._members.items():
+            if member.judge.is_silent(self._settings.config.heartbeat_timeout):
+                log.warning("Controller %d is hung; killing it", process.pid)
+                process.signal(signal.SIGKILL)
+
+    async def drain(self) -> None:
+        with suppress(OSError):
+            self._take_roll()
+        await service.drain(list(self._members))
+
+    def _take_roll(self) -> None:
+        for process in [process for process in self._members if not process.is_alive()]:
+            self._count_death(process, self._members.pop(process))
+        for process in pid_file.live_controllers(self._home):
+            if process not in self._members:
+                self._members[process] = _Member(self._home, process, self.changed)
+
+    def _count_death(self, process: ProcessId, member: _Member) -> None:
+        member.exit.cancel()
+        self._home.controller_record(process.pid).unlink(missing_ok=True)
+        if member.leaving:
+            return
+        log.warning("Controller %d died", process.pid)
+        now = time.monotonic()
+        self._early_deaths = self._early_deaths + 1 if now - member.since < _YOUNG_SECONDS else 0
+        excess = self._early_deaths - 2 * self._settings.config.controllers
+        if excess > 0:
+            delay = min(0.05 * 2 ** min(excess, 20), _MAX_BACKOFF_SECONDS)
+            log.warning("Controllers keep dying; the next starts in %.1f s", delay)
+            self._start_after = now + delay
+
+    def _dismiss(self, process: ProcessId, why: str) -> None:
+        log.info("Asking controller %d to hand over: %s", process.pid, why)
+        self._members[process].leaving = True
+        process.signal(signal.SIGTERM)

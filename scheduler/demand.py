@@ -1,0 +1,41 @@
+"""What a task needs of an infra. Tasks with equal demands have one shape, and queue together."""
+
+from functools import lru_cache
+
+import msgspec
+from msgspec import Struct
+
+from stoker.spec.resources import ResourceSpec
+from stoker.spec.task import JobSpec, TaskSpec
+
+
+class Demand(Struct, frozen=True, omit_defaults=True):
+    alternatives: tuple[ResourceSpec, ...] = (ResourceSpec(),)
+    ordered: bool = False
+    nodes: int = 1
+    absolute_mount: str | None = None  # the first, to name in a refusal
+    volumes: bool = False
+    wants_callers_folder: bool = False
+
+    @classmethod
+    def of(cls, job: JobSpec, task: TaskSpec) -> "Demand":
+        return cls(
+            alternatives=task.resources,
+            ordered=task.resources_ordered,
+            nodes=task.num_nodes,
+            absolute_mount=next((path for path in task.file_mounts if path.startswith("/")), None),
+            volumes=bool(task.volumes),
+            wants_callers_folder=runs_in_callers_folder(job, task),
+        )
+
+    def encode(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+
+@lru_cache(maxsize=4096)
+def decode_demand(text: str) -> Demand:
+    return msgspec.json.decode(text, type=Demand)
+
+
+def runs_in_callers_folder(job: JobSpec, task: TaskSpec) -> bool:
+    return job.inline and task.workdir is None

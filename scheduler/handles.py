@@ -1,0 +1,57 @@
+"""From an attempt's row to its backend, and to the values that a backend takes."""
+
+import asyncio
+import json
+
+import msgspec
+from msgspec.structs import replace
+
+from stoker.backends.interface import Attempt, Backend, Folders, Machines
+from stoker.backends.registry import open_backend
+from stoker.scheduler.sites import encode_settings
+from stoker.spec.config import InfraConfig
+from stoker.state.rows import AttemptRow
+from stoker.state.store import Store
+
+
+class Handles:
+    """Keeps one backend per infra and settings, so that its connections are shared."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._backends: dict[tuple[str, str], Backend] = {}
+
+    async def __aenter__(self) -> "Handles":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def configured(self, infra: InfraConfig) -> Backend:
+        return self._backend(infra.name, encode_settings(infra))
+
+    def backend(self, row: AttemptRow) -> Backend:
+        """With the settings that the attempt was placed under, whatever the config says now."""
+        return self._backend(row.infra, row.settings)
+
+    def attempt(self, row: AttemptRow) -> Attempt:
+        home, where = self._store.home, (row.job_id, row.task_id)
+        machines = replace(msgspec.json.decode(row.machines, type=Machines), handle=row.handle)
+        folders = Folders(
+            tuple(home.attempt_log(*where, row.number, rank) for rank in range(machines.count)),
+            home.checkpoint(*where),
+            home.attempt_folder(*where, row.number),
+        )
+        name = f"{self._store.installation}-{row.job_id}-{row.task_id}"
+        return Attempt(row.key, machines, folders, name)
+
+    async def close(self) -> None:
+        closing = (backend.close() for backend in self._backends.values())
+        await asyncio.gather(*closing, return_exceptions=True)
+
+    def _backend(self, name: str, settings: str) -> Backend:
+        if (name, settings) not in self._backends:
+            infra, store = InfraConfig(name, json.loads(settings)), self._store
+            backend = open_backend(infra, store.installation, store.home.backends)
+            self._backends[name, settings] = backend
+        return self._backends[name, settings]

@@ -1,0 +1,185 @@
+"""Where a task could ever run, however busy things are now; and why not elsewhere."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from stoker.backends.inventory import Feature, Gpu, Host, Inventory
+from stoker.scheduler.demand import Demand
+from stoker.scheduler.gpu_names import satisfies
+from stoker.scheduler.sites import Site
+from stoker.spec.resources import ResourceSpec
+
+_MEMORY_SLACK = 1.07  # a machine sold with 32 GB reports about 31
+
+
+class Need(Struct, frozen=True):
+    """Of one rank."""
+
+    cpus: float
+    memory_gb: float
+    gpus: int
+    gpu_fraction: float
+
+    @classmethod
+    def of(cls, resources: ResourceSpec) -> "Need":
+        cpus = resources.cpus.value if resources.cpus else 1
+        memory = resources.memory_gb.value if resources.memory_gb else 0
+        count = resources.accelerator.count if resources.accelerator else 0
+        per_cpu = resources.memory_gb_per_cpu
+        return cls(
+            cpus, cpus * per_cpu if per_cpu else memory, math.ceil(count), min(count, 1) or 1
+        )
+
+
+class Option(Struct, frozen=True):
+    """A host that is big enough, with those of its GPUs that are of the right kind."""
+
+    host: Host
+    gpus: tuple[Gpu, ...]
+
+
+class Candidate(Struct, frozen=True):
+    site: Site
+    resources: ResourceSpec
+    need: Need
+    options: tuple[Option, ...]
+
+
+class Mismatch(Struct, frozen=True):
+    infra: str
+    cause: str
+    flag: str | None  # the one that overrides what stands in the way
+
+
+class Matches(Struct, frozen=True):
+    candidates: list[Candidate]  # best first
+    mismatches: list[Mismatch]
+
+
+def match(demand: Demand, sites: Sequence[Site], aliases: Mapping[str, str]) -> Matches:
+    # Without an order of its own, a task takes the order of the config.
+    pairs = [(resources, site) for resources in demand.alternatives for site in sites]
+    if not demand.ordered:
+        pairs = [(resources, site) for site in sites for resources in demand.alternatives]
+    matches = Matches([], [])
+    for asked, site in pairs:
+        resources = _aliased(asked, aliases)
+        if _names(resources, site):
+            found = _match_site(demand, resources, site)
+            if isinstance(found, Candidate):
+                matches.candidates.append(found)
+            elif found not in matches.mismatches:
+                matches.mismatches.append(found)
+    if demand.wants_callers_folder:
+        # A command that was typed beside its files must not spill over to another machine.
+        here = [each for each in matches.candidates if is_callers_machine(each.site)]
+        matches.candidates[:] = here or matches.candidates
+    return matches
+
+
+def is_callers_machine(site: Site) -> bool:
+    if site.inventory is None:
+        return site.infra.kind == "local"
+    return Feature.CALLERS_MACHINE in site.inventory.features
+
+
+def describe_hosts(inventory: Inventory) -> str:
+    shapes: Counter[str] = Counter()
+    for host in inventory.hosts:
+        gpus = Counter(gpu.name or "unnamed GPU" for gpu in host.gpus)
+        held = ", ".join(f"{count}x {name}" for name, count in gpus.items()) or "no GPU"
+        zone = f" in {host.zone}" if host.zone else ""
+        shapes[f"{host.cpus:g} CPUs, {host.memory_gb:.0f} GB and {held}{zone}"] += host.count
+    listed = (f"{n} machine{'s' * (n > 1)} with {shape}" for shape, n in shapes.most_common(5))
+    return "; ".join(listed) or "no machines"
+
+
+def _aliased(resources: ResourceSpec, aliases: Mapping[str, str]) -> ResourceSpec:
+    for name in (resources.infra, f"{resources.cloud}/{resources.region}", resources.cloud):
+        if name and (target := aliases.get(name.lower())):
+            cloud, _, region = target.partition("/")
+            return replace(resources, cloud=cloud, region=region or None, zone=None)
+    return resources
+
+
+def _names(resources: ResourceSpec, site: Site) -> bool:
+    kind, _, region = site.name.partition("/")
+    return (
+        resources.cloud in (None, kind) and (resources.region or region).lower() == region.lower()
+    )
+
+
+def _match_site(demand: Demand, resources: ResourceSpec, site: Site) -> Candidate | Mismatch:
+    need, inventory = Need.of(resources), site.inventory
+    if inventory is None:
+        return Candidate(site, resources, need, ())
+    if lacking := _lacking_feature(demand, resources, site, inventory):
+        return Mismatch(site.name, *lacking)
+    hosts = [host for host in inventory.hosts if resources.zone in (None, host.zone)]
+    options = [Option(host, _right_gpus(host, resources)) for host in hosts]
+    flag = None if options or not resources.zone else "--infra"
+    enough: dict[str, Callable[[Option], bool]] = {
+        "--gpus": lambda option: len(option.gpus) >= need.gpus,
+        "--cpus": lambda option: option.host.cpus >= need.cpus,
+        "--memory": lambda option: option.host.memory_gb * _MEMORY_SLACK >= need.memory_gb,
+    }
+    for override, is_enough in enough.items():
+        options = list(filter(is_enough, options))
+        flag = flag or (None if options else override)
+    if _ranks_fitting(options, need, inventory) < demand.nodes:
+        flag = flag or "--num-nodes"
+    could_grow = inventory.elastic or any(host.problem and not host.cpus for host in hosts)
+    if flag and not could_grow:
+        return Mismatch(site.name, f"has {describe_hosts(inventory)}", flag)
+    return Candidate(site, resources, need, tuple(options))
+
+
+def _right_gpus(host: Host, resources: ResourceSpec) -> tuple[Gpu, ...]:
+    wanted = resources.accelerator
+    return tuple(gpu for gpu in host.gpus if satisfies(gpu, wanted)) if wanted else ()
+
+
+def _times(have: float, need: float) -> float:
+    return math.floor(have / need + 1e-9) if need else math.inf
+
+
+def _ranks_fitting(options: list[Option], need: Need, inventory: Inventory) -> float:
+    if not inventory.ranks_share_a_host:
+        return sum(option.host.count for option in options)
+    return sum(
+        option.host.count
+        * min(
+            _times(option.host.cpus, need.cpus),
+            max(1, _times(option.host.memory_gb, need.memory_gb)),
+            _times(len(option.gpus), need.gpus * need.gpu_fraction),
+        )
+        for option in options
+    )
+
+
+def _lacking_feature(
+    demand: Demand, resources: ResourceSpec, site: Site, inventory: Inventory
+) -> tuple[str, str | None] | None:
+    """What the task asks for that the infra lacks, and whose absence would change the result."""
+    image = resources.image_id
+    if isinstance(image, dict):
+        image = f"docker:{image['docker']}" if "docker" in image else "a map by region"
+    # On Kubernetes every image is a container's, with or without the prefix.
+    is_container = bool(image and (image.startswith("docker:") or site.infra.kind == "k8s"))
+    if image and not is_container:
+        return f"cannot boot the cloud image `image_id: {image}`", "--image-id none"
+    if image and Feature.DOCKER_IMAGE not in inventory.features:
+        cause = f"has no `container_runtime` in config.yaml to run `image_id: {image}` with"
+        return cause, "--image-id none"
+    if resources.instance_type and not (resources.accelerator or resources.cpus):
+        cause = f"has no instance types, so `instance_type: {resources.instance_type}` says nothing"
+        return f"{cause} of what the task needs", "--instance-type none, with --cpus or --gpus,"
+    if demand.absolute_mount and not image and Feature.ABSOLUTE_MOUNTS not in inventory.features:
+        return f"cannot mount at {demand.absolute_mount}; use a path under ~/", None
+    if demand.volumes and Feature.VOLUMES not in inventory.features:
+        return "has no `volumes`", None
+    return None

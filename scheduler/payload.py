@@ -1,0 +1,35 @@
+"""All that is needed to run a submission's jobs. It holds secrets, so it is stored sealed."""
+
+import json
+
+import msgspec
+from msgspec import Struct
+
+from stoker.spec.task import JobSpec
+from stoker.state import submissions
+from stoker.state.store import Store
+
+
+class TaskFiles(Struct, frozen=True, omit_defaults=True):
+    """Snapshot hashes."""
+
+    workdir: str | None = None
+    mounts: dict[str, str] = {}
+
+
+class Payload(Struct, frozen=True):
+    job: JobSpec
+    files: tuple[TaskFiles, ...]  # by task
+    num_jobs: int
+    folder: str  # the caller's
+    environ: dict[str, str]  # the caller's, if a task may run on the caller's machine
+
+
+def seal(store: Store, payload: Payload) -> bytes:
+    # The standard encoder, since paths and variables may hold bytes that are not UTF-8.
+    return store.vault.seal(json.dumps(msgspec.to_builtins(payload)).encode())
+
+
+async def load_payload(store: Store, submission_id: int) -> Payload:
+    sealed = await store.read(submissions.sealed, submission_id)
+    return msgspec.convert(json.loads(store.vault.unseal(sealed)), Payload)

@@ -1,0 +1,140 @@
+"""Where a task goes now. Pure: it works on counts that the caller has read."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+
+from stoker.backends.interface import Share
+from stoker.scheduler.gate import Budget
+from stoker.scheduler.matching import Candidate, Need, Option
+from stoker.scheduler.recovery import Retry
+from stoker.state import allocations
+from stoker.state.allocations import CPUS, MEMORY, UNIT, Amounts, Usage, units
+
+
+class Placement(Struct, frozen=True):
+    candidate: Candidate
+    shares: tuple[Share, ...] = ()  # empty where the provider does the placing
+    gpu_name: str | None = None
+
+    @property
+    def infra(self) -> str:
+        return self.candidate.site.name
+
+    @property
+    def host(self) -> str | None:
+        return self.shares[0].host if self.shares else None
+
+
+class Board:
+    """What is in use, as one round of placing adds to it."""
+
+    def __init__(self, usage: Usage, pending: dict[str, int], budget: Budget | None = None) -> None:
+        self.usage = usage
+        self.pending = Counter(pending)
+        self._budget = budget
+        self._reserved: set[tuple[str, str]] = set()
+
+    def find(self, candidates: Sequence[Candidate], nodes: int, retry: Retry) -> Placement | None:
+        """The best placement there is room for. Where the last attempt ran counts above all."""
+        fitting = (each for candidate in candidates for each in self._fits(candidate, nodes, retry))
+        if retry.infra is None:
+            return next(fitting, None)
+        return min(fitting, key=lambda each: retry.dislike(each.infra, each.host), default=None)
+
+    def take(self, placement: Placement) -> None:
+        self.pending[placement.infra] += 1
+        for share in placement.shares:
+            self.usage[placement.infra, share.host].update(_amounts(share))
+        if self._budget:
+            self._budget.spend(placement.infra, placement.host)
+
+    def reserve(self, candidates: Sequence[Candidate], nodes: int) -> None:
+        """Set aside one place where a blocked task will fit, so that later ones can't starve it.
+
+        What it will not need there stays open to them.
+        """
+        for candidate in candidates:
+            infra = candidate.site.name
+            options = [
+                option
+                for option in self._usable(candidate)
+                if (infra, option.host.name) not in self._reserved
+            ]
+            options.sort(key=lambda option: self._load(infra, option))
+            if shares := self._share_out(candidate, options, nodes, once_idle=True):
+                for share in shares:
+                    self.usage[infra, share.host].update(_amounts(share))
+                    self._reserved.add((infra, share.host))
+                return
+
+    def _fits(self, candidate: Candidate, nodes: int, retry: Retry) -> Iterator[Placement]:
+        site, inventory = candidate.site, candidate.site.inventory
+        if inventory is None or site.problem:
+            return
+        if inventory.max_pending is not None:
+            if self.pending[site.name] < inventory.max_pending and self._allows(site.name, None):
+                names = (gpu.name for option in candidate.options for gpu in option.gpus)
+                yield Placement(candidate, gpu_name=next(names, None))
+            return
+        options = [o for o in self._usable(candidate) if self._allows(site.name, o.host.name)]
+        # Work without GPUs goes to hosts without them, and is otherwise spread.
+        options.sort(
+            key=lambda option: (
+                retry.dislike(site.name, option.host.name),
+                bool(option.host.gpus) and not candidate.need.gpus,
+                self._load(site.name, option),
+            )
+        )
+        if shares := self._share_out(candidate, options, nodes):
+            yield Placement(candidate, shares)
+
+    def _usable(self, candidate: Candidate) -> list[Option]:
+        inventory = candidate.site.inventory
+        if inventory is None or inventory.max_pending is not None:
+            return []
+        return [option for option in candidate.options if not candidate.site.obstacle(option.host)]
+
+    def _allows(self, infra: str, host: str | None) -> bool:
+        return self._budget is None or self._budget.allows(infra, host)
+
+    def _load(self, infra: str, option: Option) -> float:
+        return self.usage[infra, option.host.name][CPUS] / option.host.cpus
+
+    def _share_out(
+        self, candidate: Candidate, options: list[Option], nodes: int, *, once_idle: bool = False
+    ) -> tuple[Share, ...]:
+        """A share for every rank, or for none."""
+        together = candidate.site.inventory and candidate.site.inventory.ranks_share_a_host
+        shares: list[Share] = []
+        for option in options:
+            now = self.usage[candidate.site.name, option.host.name]
+            used: Amounts = Counter() if once_idle else now.copy()
+            while len(shares) < nodes and (share := _share(option, candidate.need, used, now)):
+                shares.append(share)
+                used.update(_amounts(share))
+                if not together:
+                    break
+        return tuple(shares) if len(shares) == nodes else ()
+
+
+def _share(option: Option, need: Need, used: Amounts, used_now: Amounts) -> Share | None:
+    host = option.host
+    memory = min(need.memory_gb, host.memory_gb)
+    if used[CPUS] + units(need.cpus) > units(host.cpus):
+        return None
+    if memory and used[MEMORY] + units(memory) > units(host.memory_gb):
+        return None
+    room = UNIT - units(need.gpu_fraction)
+    free = [g.index for g in option.gpus if not g.busy and used[allocations.gpu(g.index)] <= room]
+    if len(free) < need.gpus:
+        return None
+    # Fractions pack onto GPUs that are already split; a reservation takes the idle ones first.
+    sign = -1 if need.gpu_fraction < 1 else 1
+    free.sort(key=lambda index: sign * used_now[allocations.gpu(index)])
+    return Share(host.name, need.cpus, memory, tuple(sorted(free[: need.gpus])), need.gpu_fraction)
+
+
+def _amounts(share: Share) -> Amounts:
+    return allocations.amounts(share.cpus, share.memory_gb, share.gpus, share.gpu_fraction)

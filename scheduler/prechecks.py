@@ -1,0 +1,125 @@
+"""What a launch refuses, and what it warns of, before anything is stored."""
+
+from collections.abc import Iterator, Sequence
+
+from stoker.backends.inventory import Feature, Inventory
+from stoker.errors import LimitError, SpecError, UnsatisfiableError
+from stoker.scheduler.matching import Candidate, Matches
+from stoker.scheduler.request import MAX_JOBS_PER_CALL, LaunchRequest
+from stoker.scheduler.sites import Site
+from stoker.spec.describe import requested
+from stoker.spec.task import Storage, TaskSpec
+
+# Resource keys that only shape or price a cloud's machine, with the feature that honours each.
+_MACHINE_KEYS = {
+    "use_spot": ("use_spot", Feature.SPOT),
+    "disk_size_gb": ("disk_size", Feature.DISK_SIZE),
+    "ephemeral_storage_gb": ("ephemeral_storage", Feature.EPHEMERAL_STORAGE),
+    "labels": ("labels", Feature.LABELS),
+    **{
+        key: (key, None)
+        for key in (
+            *("disk_tier", "network_tier", "ports", "instance_type", "local_disk"),
+            *("max_hourly_cost", "accelerator_args", "autostop"),
+        )
+    },
+}
+
+
+def check_count(jobs: int, tasks_each: int = 1) -> None:
+    if jobs < 1:
+        raise SpecError(f"The number of jobs must be at least 1, not {jobs}.")
+    if jobs * tasks_each > MAX_JOBS_PER_CALL:
+        raise LimitError(
+            f"One call can submit at most {MAX_JOBS_PER_CALL:,} tasks, and this has "
+            f"{jobs * tasks_each:,}. Split it into several calls."
+        )
+
+
+def check_request(request: LaunchRequest) -> None:
+    check_count(len(request.reserved_ids) or request.num_jobs, len(request.job.tasks))
+    if request.pool is not None:
+        raise SpecError(f"There is no pool {request.pool!r}: stoker has no pools. Drop `--pool`.")
+    if request.job.parallel:
+        raise SpecError(
+            f"{request.job.name} is a job group (`execution: parallel`), which stoker cannot run. "
+            "Launch its tasks as separate jobs."
+        )
+    for task in request.job.tasks:
+        for cause in _refusals(task):
+            raise SpecError(f"Task {task.name}: {cause}")
+
+
+def _refusals(task: TaskSpec) -> Iterator[str]:
+    for key, given in (("service", task.service), ("pool", task.pool)):
+        if given is not None:
+            yield f"a file with `{key}` describes a {key}, not a job. Remove the `{key}` section."
+    for kind, values in (("env", task.envs), ("secret", task.secrets)):
+        if missing := [name for name, value in values.items() if value is None]:
+            flags = " ".join(f"--{kind} {name}=VALUE" for name in missing)
+            yield f"`{kind}s` leaves {', '.join(missing)} for you to set. Pass {flags}."
+    if task.managed_secrets:
+        yield (
+            f"stoker has no secret provider to look up {', '.join(task.managed_secrets)} in. "
+            "List the names under `secrets`, and pass each with --secret."
+        )
+    for destination, source in task.file_mounts.items():
+        if isinstance(source, Storage):
+            yield (
+                f"`file_mounts` has a bucket at {destination}, and stoker mounts only local paths. "
+                "Fetch it in `setup`, or give a local path."
+            )
+    if any(resources.volumes for resources in task.resources):
+        yield "no infra can attach `resources.volumes`. Use the top-level `volumes` on Kubernetes."
+
+
+def unsatisfiable(task: TaskSpec, matches: Matches, sites: Sequence[Site]) -> UnsatisfiableError:
+    asked = ", ".join(dict.fromkeys(_asked(task)))
+    lines = [f"Task {task.name} asks for {asked}, which no configured infra can ever give."]
+    for mismatch in matches.mismatches:
+        override = f" Override it with {mismatch.flag}." if mismatch.flag else ""
+        lines.append(f"  {mismatch.infra} {mismatch.cause}.{override}")
+    if not matches.mismatches:
+        lines.append(
+            f"  The infras are: {', '.join(site.name for site in sites)}. Override it with "
+            f"--infra {sites[0].name}, or add to `infra` or `aliases` in config.yaml."
+        )
+    return UnsatisfiableError("\n".join(lines))
+
+
+def _asked(task: TaskSpec) -> Iterator[str]:
+    yield requested(task)
+    for resources in task.resources:
+        if resources.accelerator and resources.cpus:
+            yield f"{resources.cpus} CPUs"
+        if resources.memory_gb:
+            yield f"{resources.memory_gb} GB"
+        if resources.infra:
+            yield f"on {resources.infra}"
+
+
+def warnings(task: TaskSpec, candidates: Sequence[Candidate]) -> Iterator[str]:
+    """Every key of the task that will have no effect where it may run."""
+    if task.run is None and task.setup:
+        yield f"Task {task.name} has no `run`, so it succeeds at once and `setup` is skipped."
+    ignored: dict[str, dict[str, None]] = {}
+    for candidate in candidates:
+        site = candidate.site
+        if site.problem:
+            yield f"{site.name} is not available just now: {site.problem}"
+        if site.inventory:
+            keys = dict.fromkeys(_ignored_keys(task, candidate, site.inventory))
+            ignored.setdefault(site.name, {}).update(keys)
+    for infra, keys in ignored.items():
+        if keys:
+            listed = ", ".join(f"`{key}`" for key in keys)
+            yield f"Task {task.name}: {listed} will have no effect on {infra}."
+
+
+def _ignored_keys(task: TaskSpec, candidate: Candidate, inventory: Inventory) -> Iterator[str]:
+    for field, (key, feature) in _MACHINE_KEYS.items():
+        if getattr(candidate.resources, field) and feature not in inventory.features:
+            yield f"resources.{key}"
+    for section, value in task.config.items():
+        paths = [f"{section}.{key}" for key in value] if isinstance(value, dict) else [section]
+        yield from (f"config.{path}" for path in paths if path not in inventory.config_keys)

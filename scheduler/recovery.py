@@ -1,0 +1,129 @@
+"""What follows an attempt's end: the task's outcome, or when and where to try again. Pure."""
+
+import random
+from enum import Enum, auto
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from stoker.spec.durations import format_duration
+from stoker.spec.status import AttemptStatus, Status
+from stoker.spec.task import Recovery, Strategy
+from stoker.state.attempts import Verdict
+from stoker.state.lifecycle import Ending
+
+MAX_DRIVER_FAILURES = 3  # in a row, each within STEADY_SECONDS of its start
+STEADY_SECONDS = 60
+MAX_BACKOFF_SECONDS = 300
+_TRIES_IN_PLACE = 3  # under FAILOVER, before it looks elsewhere first
+_JITTER = 0.4
+
+
+class Retry(Struct, frozen=True, omit_defaults=True):
+    """Stored with the task, so that no restart of ours resets a budget."""
+
+    restarts: int = 0
+    driver_failures: int = 0
+    setbacks: int = 0  # quick ends in a row
+    infra: str | None = None  # where the last attempt was
+    host: str | None = None
+    stay: bool = False  # go back there, rather than avoid it
+    refused_by: tuple[str, ...] = ()  # infras that have rejected the task
+
+    @classmethod
+    def decode(cls, text: str | None) -> "Retry":
+        return msgspec.json.decode(text, type=cls) if text else FIRST_TRY
+
+    def dislike(self, infra: str, host: str | None) -> int:
+        """Lower is better."""
+        closeness = (infra == self.infra) + (infra == self.infra and host == self.host)
+        return -closeness if self.stay else closeness
+
+
+FIRST_TRY = Retry()
+
+
+class Cause(Enum):
+    """What an Ending's status alone does not say."""
+
+    RAN = auto()  # the backend reported it
+    FINAL = auto()  # likewise, and no restart policy applies
+    NOT_ACQUIRED = auto()
+    NOT_STARTED = auto()  # its machines were there or on their way
+    REJECTED = auto()
+    TIMED_OUT = auto()  # `max_wait`
+
+
+class Finish(Struct, frozen=True):
+    ending: Ending
+    cause: Cause = Cause.RAN
+    exit_codes: tuple[int | None, ...] = ()
+    unreachable_host: str | None = None
+    given_up: bool = False  # it was never seen to end
+
+
+class Situation(Struct, frozen=True, kw_only=True):
+    policy: Recovery
+    retry: Retry
+    infra: str
+    host: str | None
+    ran_for: float
+    other_infras: frozenset[str] = frozenset()  # that could run the task too
+    first_backoff: float = 1
+
+
+def decide(finish: Finish, now: Situation, rng: random.Random | None = None) -> Verdict:
+    status, reason = finish.ending.status, finish.ending.reason
+    retry = now.retry
+    if now.ran_for >= STEADY_SECONDS:
+        retry = replace(retry, setbacks=0, driver_failures=0)
+    if status is AttemptStatus.SUCCEEDED:
+        return Verdict(Status.SUCCEEDED, reason)
+    if finish.cause is Cause.TIMED_OUT:
+        return Verdict(Status.FAILED_NO_RESOURCE, reason)
+    if finish.cause is Cause.REJECTED:
+        retry = replace(retry, refused_by=(*retry.refused_by, now.infra))
+        if not now.other_infras.difference(retry.refused_by):
+            return Verdict(Status.FAILED_PRECHECKS, reason)
+    elif status in (AttemptStatus.FAILED, AttemptStatus.FAILED_SETUP):
+        allowed = now.policy.max_restarts_on_errors
+        if finish.cause is Cause.FINAL:
+            return Verdict(Status(status), reason)
+        if set(finish.exit_codes).intersection(now.policy.recover_on_exit_codes):
+            reason += " That code is in `recover_on_exit_codes`."
+        elif retry.restarts < allowed:
+            retry = replace(retry, restarts=retry.restarts + 1)
+            reason += f" Restart {retry.restarts} of {allowed}."
+        else:
+            used = f" All {allowed} of `max_restarts_on_errors` are used." if allowed else ""
+            return Verdict(Status(status), reason + used)
+    elif status is AttemptStatus.FAILED_DRIVER:
+        retry = replace(retry, driver_failures=retry.driver_failures + 1)
+        if retry.driver_failures >= MAX_DRIVER_FAILURES:
+            return Verdict(Status.FAILED, f"{reason} That is {MAX_DRIVER_FAILURES} times in a row.")
+    return _again(finish, now, retry, reason, rng or random.Random())
+
+
+def _again(
+    finish: Finish, now: Situation, retry: Retry, reason: str, rng: random.Random
+) -> Verdict:
+    setbacks = retry.setbacks + 1
+    stay = now.policy.strategy is Strategy.FAILOVER and setbacks <= _TRIES_IN_PLACE
+    stay = stay and finish.cause is not Cause.NOT_STARTED
+    retry = replace(retry, setbacks=setbacks, infra=now.infra, host=now.host, stay=stay)
+    # After the first setback it goes at once, and so keeps its place in the queue.
+    delay = 0.0
+    if setbacks > 1:
+        delay = min(now.first_backoff * 2 ** min(setbacks - 2, 30), MAX_BACKOFF_SECONDS)
+        delay *= rng.uniform(1 - _JITTER, 1 + _JITTER)
+    if delay >= 1:
+        reason += f" Trying again in {format_duration(delay)}."
+    return Verdict(
+        None,
+        reason,
+        retry=msgspec.json.encode(retry).decode(),
+        delay=delay,
+        untouched=finish.cause is Cause.NOT_ACQUIRED,
+        unreachable_host=finish.unreachable_host,
+    )

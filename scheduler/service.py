@@ -1,0 +1,62 @@
+"""Starting the service when something needs it, and stopping it."""
+
+import asyncio
+import signal
+from collections.abc import Sequence
+from contextlib import suppress
+
+from stoker.host import service_process
+from stoker.host.home import Home
+from stoker.host.identity import ProcessId
+from stoker.host.locks import HeldFile
+
+_DRAIN_SECONDS = 15
+
+
+def is_running(home: Home) -> bool:
+    return HeldFile(home.daemon_lock).is_held()
+
+
+def is_restarting(home: Home) -> bool:
+    return HeldFile(home.restarting).is_held()
+
+
+def start(home: Home) -> None:
+    """Start the daemon detached, unless it runs or systemd is to. A second one exits at once."""
+    if home.managed.exists() or is_running(home):
+        return
+    home.stopped.unlink(missing_ok=True)
+    service_process.spawn(home, "stoker.daemon")
+
+
+def revive(home: Home) -> None:
+    """Likewise, unless it was stopped on purpose."""
+    if not home.stopped.exists():
+        start(home)
+
+
+async def stop(home: Home) -> bool:
+    """Returns whether anything was running."""
+    from stoker.scheduler.pid_file import live_controllers
+
+    with suppress(OSError):
+        home.stopped.touch()
+    was_running = False
+    # Again until none is left, since one may have been starting another.
+    while daemon := HeldFile(home.daemon_lock).holder():
+        was_running = True
+        await drain([daemon], patience=2 * _DRAIN_SECONDS)
+    controllers = live_controllers(home)
+    await drain(controllers)
+    return was_running or bool(controllers)
+
+
+async def drain(processes: Sequence[ProcessId], patience: float = _DRAIN_SECONDS) -> None:
+    """Ask them to hand over and leave, and kill those that don't."""
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        for process in processes:
+            process.signal(number)
+            process.signal(signal.SIGCONT)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                await asyncio.gather(*(process.exited() for process in processes))

@@ -1,0 +1,75 @@
+"""The config in force: `config.yaml`, or while that is wrong, the last version that was right."""
+
+import json
+import zlib
+from contextlib import suppress
+
+import msgspec
+from msgspec import Struct
+
+from stoker.errors import StokerError
+from stoker.host.files import write_atomically
+from stoker.host.home import Home
+from stoker.spec.config import Config
+
+
+class _Accepted(Struct, frozen=True):
+    source: int  # a checksum of the file that it was read from
+    config: Config
+
+
+class Settings:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._copy_stamp: tuple[int, int] | None = None
+        self._accepted: _Accepted | None = None
+        self.config = Config()
+        self.rejection: str | None = None  # why `config.yaml` is not what is in force
+        self.reload()
+
+    def reload(self) -> None:
+        """Accept `config.yaml` if it has changed. Raises only if no config was ever right."""
+        self.follow()
+        source = self._checksum()
+        self.rejection = None
+        if self._accepted and self._accepted.source == source:
+            return
+        try:
+            self.config = self._read_checked()
+        except StokerError as error:
+            if self._accepted is None:
+                raise
+            self.rejection = str(error)
+            return
+        self._accepted = _Accepted(source, self.config)
+        with suppress(OSError):  # others then read the file for themselves
+            self._home.create()
+            # The standard encoder, since `never` is infinity.
+            text = json.dumps(msgspec.to_builtins(self._accepted))
+            write_atomically(self._home.accepted_config, text.encode())
+
+    def follow(self) -> None:
+        """Take up what another process has accepted. It is never a half-saved file."""
+        path = self._home.accepted_config
+        with suppress(OSError, ValueError, msgspec.ValidationError):
+            status = path.stat()
+            if (stamp := (status.st_ino, status.st_mtime_ns)) != self._copy_stamp:
+                self._accepted = msgspec.convert(json.loads(path.read_bytes()), _Accepted)
+                self.config = self._accepted.config
+                self._copy_stamp = stamp
+
+    def _checksum(self) -> int:
+        try:
+            return zlib.crc32(self._home.config.read_bytes())
+        except OSError:
+            return -1 if self._home.config.is_symlink() or self._home.config.exists() else 0
+
+    def _read_checked(self) -> Config:
+        from stoker.backends.registry import open_backend
+        from stoker.spec.config_file import load_config
+
+        config = load_config(self._home.config)
+        for infra in config.infra:
+            if infra.settings or infra.kind != "local":
+                open_backend(infra, "", self._home.backends)  # checks the settings, and no more
+        return config

@@ -1,0 +1,102 @@
+"""The configured infras, with what the store knows of each."""
+
+import asyncio
+import json
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from stoker.backends.inventory import Host, Inventory
+from stoker.errors import StokerError
+from stoker.spec.config import Config, InfraConfig
+from stoker.state import allocations, infras
+from stoker.state.database import Transaction
+from stoker.state.store import Store
+
+if TYPE_CHECKING:
+    from stoker.backends.interface import Backend
+
+
+class Site(Struct, frozen=True):
+    infra: InfraConfig
+    inventory: Inventory | None = None  # None: it has never answered
+    problem: str | None = None  # why it did not answer last time
+    drained: frozenset[str] = frozenset()
+    bad_hosts: dict[str, str] = {}  # found so by a launch
+
+    @property
+    def name(self) -> str:
+        return self.infra.name
+
+    def obstacle(self, host: Host) -> str | None:
+        """Why the host can be given no work now."""
+        if host.name in self.drained:
+            return "drained"
+        return host.problem or self.bad_hosts.get(host.name)
+
+
+def encode_settings(infra: InfraConfig) -> str:
+    return json.dumps(infra.settings, sort_keys=True)
+
+
+async def load_sites(tx: Transaction, config: Config, now: float) -> list[Site]:
+    surveys, marks = await infras.surveys(tx), await infras.marks(tx, now)
+    sites = []
+    for infra in config.infra:
+        row = surveys.get(infra.name)
+        if row is None or row["settings"] != encode_settings(infra):
+            sites.append(Site(infra))
+            continue
+        own = [mark for mark in marks if mark["infra"] == infra.name]
+        sites.append(
+            Site(
+                infra,
+                row["inventory"] and _decode_inventory(row["inventory"]),
+                row["problem"],
+                drained=frozenset(mark["host"] for mark in own if mark["drained"]),
+                bad_hosts={mark["host"]: mark["problem"] for mark in own if not mark["drained"]},
+            )
+        )
+    return sites
+
+
+async def survey(store: Store, infra: InfraConfig, backend: "Backend", patience: float) -> None:
+    """Ask the infra what it offers, and store the answer if it has changed."""
+    before = await store.read(allocations.usage)
+    inventory = problem = None
+    try:
+        async with asyncio.timeout(patience):
+            inventory = await backend.inventory()
+    except TimeoutError:
+        problem = f"it did not answer within {patience:g} s"
+    except (StokerError, OSError) as error:
+        problem = str(error)
+    text = None
+    if inventory is not None:
+        after = await store.read(allocations.usage)
+        hosts = tuple(
+            _without_own_use(host, before[infra.name, host.name] + after[infra.name, host.name])
+            for host in inventory.hosts
+        )
+        text = msgspec.json.encode(replace(inventory, hosts=hosts), order="sorted").decode()
+    settings = encode_settings(infra)
+    row = (await store.read(infras.surveys)).get(infra.name)
+    known = row and (row["settings"], text and row["inventory"], row["problem"])
+    if known != (settings, text, problem):
+        await store.write(infras.record_survey, infra.name, settings, text, problem)
+
+
+def _without_own_use(host: Host, used: allocations.Amounts) -> Host:
+    """Leave `busy` to mean busy with someone else's work."""
+    gpus = (
+        replace(gpu, busy=gpu.busy and not used[allocations.gpu(gpu.index)]) for gpu in host.gpus
+    )
+    return replace(host, gpus=tuple(gpus))
+
+
+@lru_cache(maxsize=64)
+def _decode_inventory(text: str) -> Inventory:
+    return msgspec.json.decode(text, type=Inventory)

@@ -1,0 +1,40 @@
+"""The variables that tell a script, or a callback, which job it belongs to."""
+
+import json
+
+from stoker.backends.interface import Machines
+from stoker.scheduler.payload import Payload
+from stoker.state.rows import AttemptRow, Job
+
+
+def task_ids(job: Job, task_id: int) -> dict[str, str]:
+    """Made of stored values alone, so they are the same for every attempt."""
+    names = [f"{job.name}_{task.name}" for task in job.tasks] if job.tasks[1:] else [job.name]
+    prefix = f"sky-managed-{job.run_timestamp}"
+    ids = [f"{prefix}_{name}_{job.id}-{index}" for index, name in enumerate(names)]
+    return {"SKYPILOT_TASK_ID": ids[task_id], "SKYPILOT_TASK_IDS": "\n".join(ids)}
+
+
+def script_environment(
+    job: Job, row: AttemptRow, machines: Machines, payload: Payload
+) -> dict[str, str]:
+    task = payload.job.tasks[row.task_id]
+    cloud, _, region = row.infra.partition("/")
+    cluster = {
+        "cluster_name": machines.label,
+        "cloud": cloud,
+        "region": region or None,
+        "zone": machines.resources.zone,
+    }
+    return {
+        **{name: value or "" for name, value in (task.envs | task.secrets).items()},
+        **task_ids(job, row.task_id),
+        "SKYPILOT_MANAGED_JOB_ID": str(job.id),
+        "SKYPILOT_JOB_RANK": str(job.rank),
+        "SKYPILOT_NUM_JOBS": str(payload.num_jobs),
+        "SKYPILOT_CLUSTER_INFO": json.dumps(cluster),
+        "SKYPILOT_USER": job.user_name,
+        "SKYPILOT_NUM_NODES": str(machines.count),
+        "STOKER_JOB_ID": str(job.id),
+        "STOKER_ATTEMPT": str(row.number),
+    }

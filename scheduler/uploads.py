@@ -1,0 +1,99 @@
+"""Storing the local files and repositories that a task names."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from stoker.errors import SpecError
+from stoker.scheduler.payload import TaskFiles
+from stoker.scheduler.request import FilesPlan, LaunchRequest, Progress
+from stoker.spec.config import Config
+from stoker.spec.masking import mask_text
+from stoker.spec.task import GitWorkdir, TaskSpec
+from stoker.state.snapshots.store import Limits, Snapshot
+from stoker.state.store import Store
+
+_WORKDIR = "~/sky_workdir"
+
+
+class Uploads:
+    """For one request. Its methods block."""
+
+    def __init__(
+        self, store: Store, config: Config, request: LaunchRequest, progress: Progress | None = None
+    ) -> None:
+        self._snapshots = store.snapshots
+        self._skip = [store.home.root]
+        self._limits = Limits(config.max_snapshot_bytes, config.max_snapshot_files)
+        self._request = request
+        self._progress = progress
+        self._captured: dict[Path | GitWorkdir, Snapshot] = {}
+        self.git_commit: str | None = None
+
+    def survey(self, task: TaskSpec) -> tuple[FilesPlan, ...]:
+        plans = []
+        for destination, source in self._sources(task):
+            shown = self._shown(source)
+            if isinstance(source, GitWorkdir):
+                plans.append(FilesPlan(shown, destination, None, None))
+            else:
+                found = self._snapshots.survey(source, self._limits, self._skip)
+                plans.append(FilesPlan(shown, destination, found.files, found.size, found.left_out))
+        return tuple(plans)
+
+    def capture(self, task: TaskSpec) -> tuple[TaskFiles, tuple[FilesPlan, ...]]:
+        hashes, plans = {}, []
+        for destination, source in list(self._sources(task)):
+            if source not in self._captured:
+                self._captured[source] = self._capture(source)
+            stored = self._captured[source]
+            hashes[destination] = stored.hash
+            plans.append(
+                FilesPlan(
+                    self._shown(source), destination, stored.files, stored.size, stored.left_out
+                )
+            )
+            if destination == _WORKDIR:
+                self.git_commit = self.git_commit or stored.git_commit
+        workdir = hashes.pop(_WORKDIR) if task.workdir is not None else None
+        return TaskFiles(workdir, hashes), tuple(plans)
+
+    def _capture(self, source: Path | GitWorkdir) -> Snapshot:
+        progress = self._progress and partial(self._progress, self._shown(source))
+        if isinstance(source, GitWorkdir):
+            environ = self._request.environ
+            return self._snapshots.capture_git(
+                source.url, source.ref, environ, self._limits, progress
+            )
+        return self._snapshots.capture(source, self._limits, self._skip, progress)
+
+    def _sources(self, task: TaskSpec) -> Iterator[tuple[str, Path | GitWorkdir]]:
+        if isinstance(task.workdir, GitWorkdir):
+            yield _WORKDIR, task.workdir
+        elif task.workdir is not None:
+            path = self._existing(task, "`workdir`", task.workdir)
+            if not path.is_dir():
+                raise SpecError(
+                    f"Task {task.name}: `workdir` {self._shown(path)} is a file. "
+                    "Give its folder, or put it in `file_mounts`."
+                )
+            yield _WORKDIR, path
+        for destination, source in task.file_mounts.items():
+            if isinstance(source, str):
+                yield destination, self._existing(task, f"the source of {destination}", source)
+
+    def _existing(self, task: TaskSpec, what: str, written: str) -> Path:
+        path = Path(self._request.folder, os.path.expanduser(written))
+        if not os.path.exists(path):
+            text = (
+                f"Task {task.name}: {what}, {path}, does not exist. A relative path starts at the "
+                "folder that you launch from, not at the task file's."
+            )
+            raise SpecError(mask_text(self._request.job, text))
+        return path
+
+    def _shown(self, source: Path | GitWorkdir) -> str:
+        return mask_text(
+            self._request.job, source.url if isinstance(source, GitWorkdir) else str(source)
+        )

@@ -1,0 +1,119 @@
+"""What a controller records about the attempt that it drives.
+
+Each is fenced by the lease, may be repeated, and returns the job as it then stands.
+"""
+
+from msgspec import Struct
+
+from stoker.spec.status import AttemptStatus, Status
+from stoker.state import infras
+from stoker.state.database import Transaction, storable
+from stoker.state.ledger import Ledger
+from stoker.state.lifecycle import (
+    Ending,
+    begin_attempt,
+    end_attempt,
+    end_task,
+    hand_to_daemon,
+    settle,
+)
+from stoker.state.ownership import Lease, hold
+from stoker.state.rows import AttemptRow, Job
+from stoker.state.transitions import IllegalTransitionError
+
+
+class Verdict(Struct, frozen=True):
+    """What an attempt's end means for its task."""
+
+    status: Status | None  # final; or None, to try again
+    text: str
+    retry: str | None = None
+    delay: float = 0
+    untouched: bool = False  # nothing can have started, so the next try need not await clean-up
+    unreachable_host: str | None = None
+
+
+def driven(job: Job) -> AttemptRow:
+    if job.driven_attempt is None:
+        raise IllegalTransitionError(f"job {job.id} has an owner, but no attempt to see through")
+    return job.driven_attempt
+
+
+async def record_handle(tx: Transaction, lease: Lease, now: float, handle: str) -> Job:
+    async with Ledger(tx, now) as book:
+        job = await hold(book, lease)
+        driven(job).handle = handle
+    return job
+
+
+async def record_pending(tx: Transaction, lease: Lease, now: float, reason: str) -> Job:
+    async with Ledger(tx, now) as book:
+        job = await hold(book, lease)
+        attempt = driven(job)
+        if attempt.status is AttemptStatus.INIT:
+            book.move_attempt(attempt, AttemptStatus.PENDING)
+        _seen_again(book, job, attempt)
+        attempt.note = storable(reason)
+    return job
+
+
+async def record_running(
+    tx: Transaction, lease: Lease, now: float, *, in_setup: bool, notice: str | None = None
+) -> Job:
+    async with Ledger(tx, now) as book:
+        job = await hold(book, lease)
+        attempt = driven(job)
+        begin_attempt(book, job, attempt, in_setup=in_setup)
+        _seen_again(book, job, attempt)
+        if notice and attempt.note != storable(notice):
+            book.note(job, f"Preemption notice: {notice}", attempt.task_id)
+        attempt.note = notice and storable(notice)
+    return job
+
+
+async def record_unknown(tx: Transaction, lease: Lease, now: float, reason: str) -> Job:
+    async with Ledger(tx, now) as book:
+        job = await hold(book, lease)
+        attempt = driven(job)
+        attempt.note = storable(reason)
+        if attempt.unknown_since is None:
+            attempt.unknown_since = now
+            book.note(job, f"Attempt {attempt.number} is unreachable: {reason}", attempt.task_id)
+    return job
+
+
+async def record_end(
+    tx: Transaction, lease: Lease, now: float, ending: Ending, verdict: Verdict
+) -> Job:
+    async with Ledger(tx, now) as book:
+        job = await hold(book, lease)
+        attempt = driven(job)
+        if attempt.status.is_terminal():
+            return job
+        end_attempt(book, job, attempt, ending)
+        task = job.tasks[attempt.task_id]
+        if verdict.status is not None or task.status is Status.CANCELLING:
+            if task.status is not Status.CANCELLING:
+                task.end_at = attempt.end_at
+            end_task(book, job, task, verdict.status or Status.CANCELLED, verdict.text)
+        else:
+            task.retry = verdict.retry
+            task.not_before = now + verdict.delay if verdict.delay else None
+            if task.status is Status.RECOVERING:
+                book.note(job, verdict.text, task.task_id)
+            else:
+                again = Status.PENDING if task.status is Status.STARTING else Status.RECOVERING
+                book.move_task(job, task, again, verdict.text)
+        if verdict.unreachable_host:
+            await infras.mark_bad(tx, attempt.infra, verdict.unreachable_host, ending.reason, now)
+        if verdict.untouched:
+            attempt.collected = True
+            hand_to_daemon(book, attempt, now)
+            settle(book, job)
+    return job
+
+
+def _seen_again(book: Ledger, job: Job, attempt: AttemptRow) -> None:
+    if attempt.unknown_since is not None:
+        attempt.unknown_since = None
+        book.note(job, f"Attempt {attempt.number} can be reached again.", attempt.task_id)

@@ -1,0 +1,95 @@
+"""Giving back an ended attempt's machines. It never changes the job's outcome."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from stoker.state import allocations, meta
+from stoker.state.database import Topic, Transaction, storable
+from stoker.state.ledger import Ledger
+from stoker.state.lifecycle import hand_to_daemon, settle
+from stoker.state.ownership import Lease, hold
+from stoker.state.rows import AttemptRow, Custodian, Job, load_jobs
+
+_MAX_RETRY_SECONDS = 300
+
+
+class Cleanup(Struct, frozen=True):
+    """How far one try got."""
+
+    stopped: bool = False
+    collected: bool = False
+    released: bool = False
+    error: str | None = None
+    left_behind: str | None = None  # output that could not be brought home
+    keep_for: float = 0  # the machines are held on purpose, for this long
+
+
+async def record_first_try(
+    tx: Transaction, lease: Lease, key: str, cleanup: Cleanup, now: float
+) -> None:
+    """The controller's last write. What it could not finish passes to the daemon."""
+    async with Ledger(tx, now) as book:
+        job = await hold(book, lease)
+        await _apply(book, job, job.attempt(key), cleanup)
+        settle(book, job)
+
+
+async def record_retry(
+    tx: Transaction, job_id: int, key: str, cleanup: Cleanup, now: float
+) -> None:
+    async with Ledger(tx, now) as book:
+        job = await book.load_one(job_id)
+        attempt = job.attempt(key)
+        if attempt.custodian is Custodian.DAEMON:
+            await _apply(book, job, attempt, cleanup)
+            if job.is_settled and job.condemned is None:
+                settle(book, job)
+
+
+async def outstanding(tx: Transaction) -> list[tuple[Job, AttemptRow]]:
+    ids = await tx.column("SELECT job_id FROM attempts WHERE custodian = ?", Custodian.DAEMON)
+    return [
+        (job, attempt)
+        for job in await load_jobs(tx, ids)
+        for attempt in job.attempts
+        if attempt.custodian is Custodian.DAEMON
+    ]
+
+
+async def schedule(tx: Transaction) -> list[tuple[int, str, float]]:
+    """The job, key and due time of each clean-up that is the daemon's."""
+    if await meta.is_paused(tx):
+        return []
+    sql = "SELECT job_id, key, cleanup_at FROM attempts WHERE custodian = ?"
+    return [(row[0], row[1], row[2]) for row in await tx.rows(sql, Custodian.DAEMON)]
+
+
+async def by_key(tx: Transaction, keys: Sequence[str]) -> dict[str, AttemptRow]:
+    """The attempts that have these keys."""
+    rows = await tx.rows_among("SELECT job_id FROM attempts WHERE key IN ({})", keys)
+    jobs, wanted = await load_jobs(tx, [row[0] for row in rows]), set(keys)
+    return {a.key: a for job in jobs for a in job.attempts if a.key in wanted}
+
+
+async def _apply(book: Ledger, job: Job, attempt: AttemptRow, cleanup: Cleanup) -> None:
+    attempt.collected |= cleanup.collected
+    if cleanup.left_behind:
+        book.note(job, cleanup.left_behind, attempt.task_id)
+    if cleanup.released:
+        if attempt.cleanup_error:
+            book.note(job, f"Attempt {attempt.number} is cleaned up.", attempt.task_id)
+        attempt.custodian = attempt.cleanup_at = attempt.cleanup_error = None
+        await allocations.free(book.tx, attempt)
+        book.tx.wake(Topic.QUEUE)
+    elif cleanup.error:
+        if attempt.cleanup_error is None:
+            text = f"Attempt {attempt.number}'s clean-up will be retried: {cleanup.error}"
+            book.note(job, text, attempt.task_id)
+        attempt.cleanup_error = storable(cleanup.error)
+        delay = min(2 ** min(attempt.cleanup_tries, 10), _MAX_RETRY_SECONDS)
+        attempt.cleanup_tries += 1
+        hand_to_daemon(book, attempt, book.now + max(delay, cleanup.keep_for))
+    else:
+        book.note(job, "Its machines are kept for `stoker exec`.", attempt.task_id)
+        hand_to_daemon(book, attempt, book.now + cleanup.keep_for)

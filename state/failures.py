@@ -1,0 +1,81 @@
+"""Finding the jobs that no controller can finish, and ending them as FAILED_CONTROLLER."""
+
+from stoker.spec.status import AttemptStatus, ScheduleState, Status
+from stoker.state import meta
+from stoker.state.database import Transaction
+from stoker.state.ledger import Ledger
+from stoker.state.lifecycle import Ending, end_attempt, hand_to_daemon, settle
+from stoker.state.listing import UNFINISHED
+from stoker.state.ownership import condemn
+from stoker.state.rows import Job, load_jobs
+
+_CONTRADICTIONS = {
+    "It was marked DONE while a task was unfinished.": (
+        "SELECT id FROM tasks JOIN jobs ON jobs.id = tasks.job_id"
+        f" WHERE tasks.status IN ({UNFINISHED}) AND schedule_state = 'DONE'"
+    ),
+    "It was marked as in a controller's hands, but had no owner.": (
+        "SELECT id FROM jobs WHERE schedule_state <> 'DONE' AND owner IS NULL AND orphaned = 0"
+        " AND schedule_state IN ('LAUNCHING', 'ALIVE')"
+    ),
+    "It was marked as waiting, but was in no queue.": (
+        "SELECT id FROM jobs WHERE schedule_state <> 'DONE' AND owner IS NULL AND orphaned = 0"
+        f" AND schedule_state <> 'INACTIVE' AND status IN ({UNFINISHED}) AND NOT EXISTS"
+        " (SELECT 1 FROM tasks WHERE job_id = jobs.id AND turn IS NOT NULL)"
+    ),
+}
+
+
+async def contradictions(tx: Transaction) -> dict[int, str]:
+    found: dict[int, str] = {}
+    for cause, sql in _CONTRADICTIONS.items():
+        for job_id in await tx.column(f"{sql} AND condemned IS NULL"):
+            found.setdefault(job_id, cause)
+    return found
+
+
+async def condemn_contradictions(tx: Transaction, now: float) -> dict[int, str]:
+    found = await contradictions(tx)
+    async with Ledger(tx, now) as book:
+        for job in await book.load(list(found)):
+            condemn(book, job, found[job.id])
+    return found
+
+
+async def condemned(tx: Transaction) -> list[Job]:
+    if await meta.is_paused(tx):
+        return []
+    return await load_jobs(tx, await tx.column("SELECT id FROM jobs WHERE condemned IS NOT NULL"))
+
+
+async def fail(tx: Transaction, job_id: int, real_outcome: Ending | None, now: float) -> Job:
+    """End a condemned job, keeping what its script achieved, and have its machines released."""
+    async with Ledger(tx, now) as book:
+        job = await book.load_one(job_id)
+        cause = job.condemned
+        if cause is None:
+            return job
+        job.condemned = None
+        job.schedule_state = ScheduleState.ALIVE  # whatever it said, it is being wound up
+        if attempt := job.driven_attempt:
+            if not attempt.status.is_terminal():
+                end_attempt(
+                    book, job, attempt, real_outcome or Ending(AttemptStatus.CANCELLED, cause)
+                )
+                task = job.tasks[attempt.task_id]
+                if real_outcome and task.status is Status.RUNNING:
+                    task.end_at = attempt.end_at
+                    book.move_task(job, task, Status(real_outcome.status), real_outcome.reason)
+            hand_to_daemon(book, attempt, now)
+        _end_unfinished_tasks(book, job, cause)
+        settle(book, job)
+    return job
+
+
+def _end_unfinished_tasks(book: Ledger, job: Job, cause: str) -> None:
+    for task in job.tasks:
+        if not task.status.is_terminal():
+            is_to_blame = task is job.current_task and task.status is not Status.CANCELLING
+            status = Status.FAILED_CONTROLLER if is_to_blame else Status.CANCELLED
+            book.force_task(job, task, status, cause)
+    job.status = job.current_task.status

@@ -1,0 +1,153 @@
+"""The one way to change a job: load it, change its rows in memory, and save the difference.
+
+A change of status is checked against the table of transitions, and is saved with its event and its
+counters. It takes the same few statements for one job as for thousands.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from stoker.spec.status import AttemptStatus, ScheduleState, Status
+from stoker.state.database import Topic, Transaction, storable
+from stoker.state.rows import (
+    ATTEMPTS,
+    JOBS,
+    TASKS,
+    AttemptRow,
+    Job,
+    Table,
+    TaskRow,
+    load_existing,
+    load_jobs,
+)
+from stoker.state.transitions import ensure_legal
+
+_Values = tuple[Any, ...]
+
+
+class Ledger:
+    def __init__(self, tx: Transaction, now: float) -> None:
+        self.tx = tx
+        self.now = now
+        self._jobs: dict[int, Job] = {}
+        self._stored: dict[int, _Values] = {}  # by the identity of a row's object
+        self._events: list[_Values] = []
+        self._task_counts: Counter[tuple[str, Status]] = Counter()
+
+    async def __aenter__(self) -> "Ledger":
+        return self
+
+    async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is None and self._jobs:
+            await self._save()
+
+    async def load(self, job_ids: Sequence[int], *, must_exist: bool = True) -> list[Job]:
+        if not job_ids:
+            return []
+        jobs = await (load_existing if must_exist else load_jobs)(self.tx, job_ids)
+        return [self._track(job) for job in jobs]
+
+    async def load_one(self, job_id: int) -> Job:
+        return (await self.load([job_id]))[0]
+
+    def add_job(self, job: Job) -> None:
+        self._jobs[job.id] = job
+
+    def add_task(self, job: Job, task: TaskRow, text: str) -> None:
+        job.tasks.append(task)
+        self._task_counts[job.user_hash, task.status] += 1
+        self._events.append((job.id, task.task_id, self.now, task.status, text, None))
+
+    def move_task(self, job: Job, task: TaskRow, status: Status, text: str) -> None:
+        ensure_legal(task.status, status)
+        self.force_task(job, task, status, text)
+
+    def force_task(self, job: Job, task: TaskRow, status: Status, text: str) -> None:
+        """Unchecked: for repairing rows that already contradict each other."""
+        callbacks = _callbacks(task, status) if task.has_callback else None
+        self._events.append((job.id, task.task_id, self.now, status, storable(text), callbacks))
+        self._task_counts[job.user_hash, task.status] -= 1
+        self._task_counts[job.user_hash, status] += 1
+        task.status = status
+        if status.is_terminal():
+            task.end_at = task.end_at or self.now
+            task.turn = task.not_before = task.give_up_at = None
+        if status.is_failed():
+            task.failure_reason = storable(text)
+        job.status = job.current_task.status
+        if job.status.is_terminal():
+            job.end_at = job.current_task.end_at
+        if callbacks:
+            self.tx.wake(Topic.DAEMON)
+
+    def move_job(self, job: Job, state: ScheduleState) -> None:
+        if state is not job.schedule_state:
+            ensure_legal(job.schedule_state, state)
+            job.schedule_state = state
+
+    def move_attempt(self, attempt: AttemptRow, status: AttemptStatus) -> None:
+        if status is not attempt.status:
+            ensure_legal(attempt.status, status)
+            attempt.status = status
+
+    def note(self, job: Job, text: str, task_id: int | None = None) -> None:
+        """An event that is no change of status."""
+        self._events.append((job.id, task_id, self.now, None, storable(text), None))
+
+    def _track(self, job: Job) -> Job:
+        if job.id in self._jobs:
+            return self._jobs[job.id]
+        self._jobs[job.id] = job
+        self._stored[id(job)] = JOBS.values(job)
+        self._stored.update((id(task), TASKS.values(task)) for task in job.tasks)
+        self._stored.update((id(attempt), ATTEMPTS.values(attempt)) for attempt in job.attempts)
+        return job
+
+    async def _save(self) -> None:
+        jobs = self._jobs.values()
+        await self._save_rows(JOBS, list(jobs))
+        await self._save_rows(TASKS, [task for job in jobs for task in job.tasks])
+        await self._save_rows(ATTEMPTS, [attempt for job in jobs for attempt in job.attempts])
+        if self._events:
+            await self.tx.execute_many(
+                "INSERT INTO events (job_id, task_id, at, status, text, callbacks)"
+                " VALUES (?, ?, ?, ?, ?, ?)",
+                self._events,
+            )
+        if counts := [(*key, change) for key, change in self._task_counts.items() if change]:
+            await self.tx.execute_many(
+                "INSERT INTO task_counts (user_hash, status, tasks) VALUES (?, ?, ?)"
+                " ON CONFLICT (user_hash, status)"
+                " DO UPDATE SET tasks = task_counts.tasks + excluded.tasks",
+                counts,
+            )
+
+    async def _save_rows(self, table: Table[Any], rows: list[Any]) -> None:
+        added: list[_Values] = []
+        updates: defaultdict[tuple[int, ...], list[_Values]] = defaultdict(list)
+        for row in rows:
+            new, old = table.values(row), self._stored.get(id(row))
+            if old is None:
+                added.append(new)
+            elif new != old:
+                # Naming only the changed columns spares the indexes of the others.
+                changed = tuple(i for i, value in enumerate(new) if value != old[i])
+                updates[changed].append((*(new[i] for i in changed), *new[: len(table.key)]))
+        if added:
+            await self.tx.execute_many(table.insert, added)
+        for changed, arguments in updates.items():
+            await self.tx.execute_many(table.update(changed), arguments)
+        if added or updates:
+            self.tx.wake(Topic.JOBS)
+
+
+def _callbacks(task: TaskRow, status: Status) -> str | None:
+    """SkyPilot's JOB_STATUS values for entering the status."""
+    if status is Status.STARTING:
+        return "SUBMITTED STARTING" if task.attempts == 1 else None
+    if status is Status.RUNNING:
+        return "RECOVERED" if task.status is Status.RECOVERING else "STARTED"
+    if status is Status.PENDING or (status is Status.CANCELLED and not task.attempts):
+        return None
+    return "FAILED" if status.is_failed() else status.value

@@ -1,0 +1,184 @@
+"""Finding jobs: the queue's filters, order, pages and counts, all in SQL."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from stoker.errors import SpecError
+from stoker.spec.query import Query
+from stoker.spec.status import Status
+from stoker.state.database import Row, Transaction, storable
+from stoker.state.rows import MAX_JOB_ID
+
+UNFINISHED = ", ".join(f"'{status}'" for status in Status if not status.is_terminal())
+
+_IS_UNFINISHED = f"schedule_state <> 'DONE' AND jobs.status IN ({UNFINISHED})"
+_OVER_TASKS = "(SELECT {} FROM tasks WHERE job_id = jobs.id)"
+_SORT_KEYS = {
+    alias: column
+    for aliases, column in {
+        "job_id id": "id",
+        "job_name name": "name",
+        "submitted_at": "submitted_at",
+        "status": "status",
+        "job_duration duration": _OVER_TASKS.format("sum(job_duration)"),
+        "recovery_count recoveries": _OVER_TASKS.format("sum(recovery_count)"),
+        "resources": _OVER_TASKS.format("min(requested)"),
+        "user_hash user": "user_hash",
+        "cloud infra": "(SELECT coalesce(max(infra), '') FROM attempts WHERE job_id = jobs.id)",
+    }.items()
+    for alias in aliases.split()
+}
+
+
+class Page(Struct, frozen=True):
+    job_ids: list[int]
+    total: int
+    status_counts: dict[Status, int]
+    total_no_filter: int
+
+
+class _Where:
+    def __init__(self) -> None:
+        self._conditions: list[str] = []
+        self.args: list[object] = []
+
+    def add(self, condition: str, *args: object) -> None:
+        self._conditions.append(condition)
+        self.args += args
+
+    def __len__(self) -> int:
+        return len(self._conditions)
+
+    def __str__(self) -> str:
+        return " AND ".join(self._conditions) or "1 = 1"
+
+
+async def page(tx: Transaction, query: Query, user_hash: str) -> Page:
+    if query.sort_by not in _SORT_KEYS:
+        raise SpecError(f"Cannot sort by {query.sort_by!r}. Use one of: {', '.join(_SORT_KEYS)}.")
+    if query.page < 1 or (query.limit is not None and query.limit < 1):
+        raise SpecError("`limit` and `page` start at 1.")
+    user = None if query.all_users else storable(user_hash)
+    where = _filters(query)
+    is_narrowed = bool(where)
+    if user is not None:
+        where.add("user_hash = ?", user)
+    counts = await _count_tasks(tx, where) if is_narrowed else await status_counts(tx, user)
+    if query.statuses:
+        marks = ", ".join("?" * len(query.statuses))
+        where.add(f"id IN (SELECT job_id FROM tasks WHERE status IN ({marks}))", *query.statuses)
+    total = everything = await _count_jobs(tx, user)
+    if is_narrowed or query.statuses:
+        total = await tx.value(f"SELECT count(*) FROM jobs WHERE {where}", *where.args)
+    direction = "DESC" if query.descending else "ASC"
+    order = dict.fromkeys(f"{column} {direction}" for column in (_SORT_KEYS[query.sort_by], "id"))
+    limit = min(query.limit or MAX_JOB_ID, MAX_JOB_ID)
+    ids = await tx.column(
+        f"SELECT id FROM jobs WHERE {where} ORDER BY {', '.join(order)} LIMIT ? OFFSET ?",
+        *where.args,
+        limit,
+        min((query.page - 1) * limit, MAX_JOB_ID),
+    )
+    return Page(ids, total, counts, everything)
+
+
+async def status_counts(tx: Transaction, user_hash: str | None = None) -> dict[Status, int]:
+    where = _of_user(user_hash)
+    sql = f"SELECT status, sum(tasks) FROM task_counts WHERE {where} GROUP BY status"
+    return _by_status(await tx.rows(sql, *where.args))
+
+
+async def unfinished_ids(tx: Transaction, user_hash: str | None) -> list[int]:
+    rows = await tx.rows(f"SELECT id, user_hash FROM jobs WHERE {_IS_UNFINISHED} ORDER BY id")
+    return [row[0] for row in rows if user_hash is None or row[1] == storable(user_hash)]
+
+
+async def has_open_jobs(tx: Transaction) -> bool:
+    return await tx.value("SELECT id FROM jobs WHERE schedule_state <> 'DONE' LIMIT 1") is not None
+
+
+async def unsettled_among(tx: Transaction, job_ids: Sequence[int]) -> list[int]:
+    sql = (
+        f"SELECT id FROM jobs WHERE id IN ({{}})"
+        f" AND (status IN ({UNFINISHED}) OR owner IS NOT NULL OR orphaned = 1)"
+    )
+    return [row[0] for row in await tx.rows_among(sql, job_ids)]
+
+
+async def named(tx: Transaction, name: str) -> tuple[list[int], int | None]:
+    """The unfinished jobs of that name, newest first; and the newest of all."""
+    name = storable(name)
+    sql = f"SELECT id FROM jobs WHERE name = ? AND {_IS_UNFINISHED} ORDER BY id DESC"
+    return await tx.column(sql, name), await tx.value(
+        "SELECT max(id) FROM jobs WHERE name = ?", name
+    )
+
+
+async def newest(tx: Transaction, user_hash: str) -> int | None:
+    sql = "SELECT max(id) FROM jobs WHERE user_hash = ?"
+    found: int | None = await tx.value(sql, storable(user_hash))
+    return found
+
+
+async def events(tx: Transaction, job_id: int) -> Sequence[Row]:
+    sql = "SELECT at, task_id, status, text FROM events WHERE job_id = ? ORDER BY id"
+    return await tx.rows(sql, job_id)
+
+
+async def submissions(tx: Transaction, submission_ids: Sequence[int]) -> dict[int, Row]:
+    sql = "SELECT id, entrypoint, user_yaml, summary FROM submissions WHERE id IN ({})"
+    return {row["id"]: row for row in await tx.rows_among(sql, submission_ids)}
+
+
+def _filters(query: Query) -> _Where:
+    where = _Where()
+    if query.job_ids is not None:
+        # Written into the text, since there may be more of them than a statement has parameters.
+        ids = ", ".join(str(int(id_)) for id_ in query.job_ids if 0 < id_ <= MAX_JOB_ID)
+        where.add(f"id IN ({ids or 0})")
+    if query.skip_finished:
+        where.add(_IS_UNFINISHED)
+    if query.submitted_after is not None:
+        where.add("submitted_at >= ?", query.submitted_after)
+    if query.submitted_before is not None:
+        where.add("submitted_at <= ?", query.submitted_before)
+    if query.name_match:
+        where.add("lower(jobs.name) LIKE lower(?) ESCAPE '!'", _containing(query.name_match))
+    if query.infra_match:
+        where.add(
+            "id IN (SELECT job_id FROM attempts WHERE lower(infra) LIKE lower(?) ESCAPE '!')",
+            _containing(query.infra_match),
+        )
+    return where
+
+
+def _containing(text: str) -> str:
+    escaped = "".join(f"!{char}" if char in "!%_" else char for char in storable(text))
+    return f"%{escaped}%"
+
+
+def _of_user(user_hash: str | None) -> _Where:
+    where = _Where()
+    if user_hash is not None:
+        where.add("user_hash = ?", user_hash)
+    return where
+
+
+async def _count_jobs(tx: Transaction, user_hash: str | None) -> int:
+    where = _of_user(user_hash)
+    return int(await tx.value(f"SELECT sum(jobs) FROM job_counts WHERE {where}", *where.args) or 0)
+
+
+async def _count_tasks(tx: Transaction, where: _Where) -> dict[Status, int]:
+    rows = await tx.rows(
+        "SELECT tasks.status, count(*) FROM jobs JOIN tasks ON tasks.job_id = jobs.id"
+        f" WHERE {where} GROUP BY tasks.status",
+        *where.args,
+    )
+    return _by_status(rows)
+
+
+def _by_status(rows: Sequence[Row]) -> dict[Status, int]:
+    counts = {row[0]: int(row[1]) for row in rows}
+    return {status: counts[status] for status in Status if counts.get(status)}

@@ -1,0 +1,31 @@
+"""Store-wide values."""
+
+from stoker.state.database import Transaction
+
+SCHEMA_VERSION = "schema_version"
+INSTALLATION = "installation"
+KEY_FINGERPRINT = "key_fingerprint"
+LAST_JOB_ID = "last_job_id"
+PAUSED = "paused"  # set after a restore: nothing starts, stops or is removed
+STRAY_MACHINES = "stray_machines"  # JSON: by infra, keys that the sweep found and no job has
+
+
+async def get(tx: Transaction, key: str) -> str | None:
+    value: str | None = await tx.value("SELECT value FROM meta WHERE key = ?", key)
+    return value
+
+
+async def put(tx: Transaction, key: str, value: str | None) -> None:
+    if value is None:
+        await tx.execute("DELETE FROM meta WHERE key = ?", key)
+    else:
+        await tx.execute(
+            "INSERT INTO meta (key, value) VALUES (?, ?)"
+            " ON CONFLICT (key) DO UPDATE SET value = excluded.value",
+            key,
+            value,
+        )
+
+
+async def is_paused(tx: Transaction) -> bool:
+    return await get(tx, PAUSED) is not None

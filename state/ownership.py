@@ -1,0 +1,127 @@
+"""Which controller may write a job."""
+
+from collections.abc import Collection
+
+from msgspec import Struct
+
+from stoker.spec.status import ScheduleState, Status
+from stoker.state.database import Topic, Transaction, storable
+from stoker.state.ledger import Ledger
+from stoker.state.lifecycle import settle
+from stoker.state.rows import Job, load_jobs
+
+
+class LeaseLostError(Exception):
+    """The job has passed to someone else."""
+
+
+class Lease(Struct, frozen=True):
+    job_id: int
+    epoch: int
+
+    @classmethod
+    def on(cls, job: Job) -> "Lease":
+        return cls(job.id, job.epoch)
+
+    def check(self, job: Job) -> Job:
+        """The fence. A suspended controller can wake after its job has been taken from it."""
+        if job.epoch != self.epoch or job.owner is None:
+            raise LeaseLostError(f"job {job.id} is no longer held at epoch {self.epoch}")
+        return job
+
+
+async def hold(book: Ledger, lease: Lease) -> Job:
+    return lease.check(await book.load_one(lease.job_id))
+
+
+def take(job: Job, owner: str) -> None:
+    job.owner = owner
+    job.epoch += 1
+    job.orphaned = False
+
+
+async def adopt(book: Ledger, owner: str, limit: int) -> list[Job]:
+    ids = await book.tx.column("SELECT id FROM jobs WHERE orphaned = 1 ORDER BY id LIMIT ?", limit)
+    jobs = await book.load(ids)
+    for job in jobs:
+        take(job, owner)
+        started = job.driven_attempt and job.driven_attempt.start_at is not None
+        # Not checked as a transition: the coroutine finds, and reports, rows that make no sense.
+        job.schedule_state = ScheduleState.ALIVE if started else ScheduleState.LAUNCHING
+        book.note(job, f"Adopted by controller {owner.partition('@')[0]}.")
+    return jobs
+
+
+async def disown(tx: Transaction, owner: str, cause: str, now: float, *, fail: bool) -> list[int]:
+    """Forget a controller that is dead or leaving. Its jobs await adoption, or are condemned."""
+    await tx.execute("DELETE FROM controllers WHERE id = ?", owner)
+    async with Ledger(tx, now) as book:
+        jobs = await book.load(await tx.column("SELECT id FROM jobs WHERE owner = ?", owner))
+        for job in jobs:
+            if fail and not job.status.is_terminal():
+                condemn(book, job, f"{cause} `on_controller_death` is `fail`.")
+            else:
+                book.note(job, cause)
+                # It had an owner, so it has an attempt to see through, whatever its state says.
+                job.schedule_state = ScheduleState.ALIVE
+                settle(book, job)
+    return [job.id for job in jobs]
+
+
+def condemn(book: Ledger, job: Job, cause: str) -> None:
+    """Take it from the controllers. The daemon looks for a real outcome, and then ends it."""
+    job.condemned = storable(cause)
+    job.owner = None
+    job.orphaned = False
+    for task in job.tasks:
+        task.turn = task.not_before = task.give_up_at = None
+    book.tx.wake(Topic.DAEMON)
+
+
+async def record_fault(tx: Transaction, lease: Lease, cause: str, limit: int, now: float) -> int:
+    """Count an unexpected error, and condemn the job at the limit. Returns the count."""
+    async with Ledger(tx, now) as book:
+        job = await hold(book, lease)
+        job.faults += 1
+        book.note(job, f"Its controller hit an error ({job.faults} of {limit}): {cause}")
+        if job.faults >= limit:
+            condemn(book, job, f"Its controller kept failing: {cause}")
+    return job.faults
+
+
+async def register(tx: Transaction, owner: str, version: str) -> None:
+    await tx.execute(
+        "INSERT INTO controllers (id, version) VALUES (?, ?) ON CONFLICT (id) DO NOTHING",
+        owner,
+        version,
+    )
+
+
+async def versions(tx: Transaction) -> dict[str, str]:
+    return {row[0]: row[1] for row in await tx.rows("SELECT id, version FROM controllers")}
+
+
+async def job_counts(tx: Transaction) -> dict[str, int]:
+    sql = "SELECT owner, count(*) FROM jobs WHERE owner IS NOT NULL GROUP BY owner"
+    return {row[0]: row[1] for row in await tx.rows(sql)}
+
+
+async def owners(tx: Transaction) -> set[str]:
+    """Every controller that the store knows of."""
+    return {*await versions(tx), *await job_counts(tx)}
+
+
+async def owned_except(tx: Transaction, owner: str, held: Collection[Lease]) -> list[Job]:
+    rows = await tx.rows("SELECT id, epoch FROM jobs WHERE owner = ?", owner)
+    return await load_jobs(
+        tx, [lease.job_id for lease in {Lease(r[0], r[1]) for r in rows} - set(held)]
+    )
+
+
+async def being_cancelled(tx: Transaction, owner: str) -> list[int]:
+    return await tx.column(
+        "SELECT id FROM jobs WHERE owner = ? AND status IN (?, ?)",
+        owner,
+        Status.CANCELLING,
+        Status.CANCELLED,
+    )

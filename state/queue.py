@@ -1,0 +1,105 @@
+"""The tasks that wait for a place, indexed by what they ask for."""
+
+from collections.abc import Sequence
+
+from stoker.spec.status import AttemptStatus, ScheduleState, Status
+from stoker.state.database import Row, Transaction
+from stoker.state.ledger import Ledger
+from stoker.state.lifecycle import end_task, settle
+from stoker.state.ownership import take
+from stoker.state.rows import AttemptRow, Custodian, Job, TaskRow
+from stoker.state.transitions import IllegalTransitionError
+
+_READY = "turn IS NOT NULL AND not_before IS NULL"
+_FAR_TURN = 2**62
+
+
+async def shapes(tx: Transaction) -> dict[str, str]:
+    """The demand of each shape that has a ready task. It hops along the index, shape to shape."""
+    rows = await tx.rows(
+        "WITH RECURSIVE waiting (shape) AS ("
+        f" SELECT min(shape) FROM tasks WHERE {_READY} UNION ALL"
+        f" SELECT (SELECT min(shape) FROM tasks WHERE {_READY} AND shape > waiting.shape)"
+        " FROM waiting WHERE waiting.shape IS NOT NULL)"
+        " SELECT hash, demand FROM waiting JOIN shapes ON shapes.hash = waiting.shape"
+    )
+    return {row[0]: row[1] for row in rows}
+
+
+async def demand(tx: Transaction, shape: str) -> str:
+    text: str = await tx.value("SELECT demand FROM shapes WHERE hash = ?", shape)
+    return text
+
+
+async def heads(tx: Transaction, shape: str, limit: int) -> Sequence[Row]:
+    return await tx.rows(
+        "SELECT turn, job_id, task_id, retry, shape FROM tasks"
+        f" WHERE {_READY} AND shape = ? ORDER BY turn LIMIT ?",
+        shape,
+        limit,
+    )
+
+
+async def count(tx: Transaction, shape: str, start: int | None, stop: int | None) -> int:
+    """Ready tasks of the shape whose turn lies from `start` up to, and not at, `stop`."""
+    sql = f"SELECT count(*) FROM tasks WHERE {_READY} AND shape = ? AND turn >= ? AND turn < ?"
+    bounds = -_FAR_TURN if start is None else start, _FAR_TURN if stop is None else stop
+    return int(await tx.value(sql, shape, *bounds))
+
+
+async def pending_by_infra(tx: Transaction) -> dict[str, int]:
+    """Attempts that wait in each provider's own queue."""
+    rows = await tx.rows(
+        "SELECT infra, count(*) FROM attempts WHERE custodian = ? AND status IN (?, ?)"
+        " GROUP BY infra",
+        Custodian.CONTROLLER,
+        AttemptStatus.INIT,
+        AttemptStatus.PENDING,
+    )
+    return {row[0]: row[1] for row in rows}
+
+
+async def end_backoffs(tx: Transaction, now: float) -> float | None:
+    """Make ready the tasks whose back-off is over. Returns when the next one is."""
+    earliest = "SELECT min(not_before) FROM tasks WHERE not_before IS NOT NULL"
+    soonest: float | None = await tx.value(earliest)
+    if soonest is None or soonest > now:
+        return soonest
+    async with Ledger(tx, now) as book:
+        ids = await tx.column("SELECT job_id FROM tasks WHERE not_before <= ?", now)
+        for job in await book.load(ids):
+            for task in job.tasks:
+                task.not_before = None
+            if job.schedule_state is ScheduleState.ALIVE_BACKOFF:
+                book.move_job(job, ScheduleState.ALIVE_WAITING)
+    return await end_backoffs(tx, now)
+
+
+def start_attempt(
+    book: Ledger, job: Job, task: TaskRow, attempt: AttemptRow, owner: str, where: str
+) -> None:
+    # All is checked before anything changes, so that a bad job can be set aside whole.
+    if task.status not in (Status.PENDING, Status.RECOVERING) or job.driven_attempt:
+        raise IllegalTransitionError(f"a {task.status} task is in the queue")
+    book.move_job(job, ScheduleState.LAUNCHING)
+    take(job, owner)
+    task.turn = None
+    task.attempts = attempt.number
+    job.attempts.append(attempt)
+    text = f"Attempt {attempt.number} is placed on {where}."
+    if task.status is Status.RECOVERING:
+        book.note(job, text, task.task_id)
+    else:
+        book.move_task(job, task, Status.STARTING, text)
+
+
+async def overdue(tx: Transaction, now: float) -> list[int]:
+    """Jobs that have been in the queue for all of their `max_wait`."""
+    return await tx.column(
+        "SELECT job_id FROM tasks WHERE give_up_at <= ? AND turn IS NOT NULL", now
+    )
+
+
+def give_up(book: Ledger, job: Job, text: str) -> None:
+    end_task(book, job, job.current_task, Status.FAILED_NO_RESOURCE, text)
+    settle(book, job)

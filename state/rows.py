@@ -1,0 +1,181 @@
+"""Jobs, tasks and attempts as they are stored. The migrations say what each column means."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from stoker.errors import JobNotFoundError
+from stoker.spec.status import AttemptStatus, ScheduleState, Status
+from stoker.state.database import Transaction
+
+
+class Custodian(StrEnum):
+    CONTROLLER = "controller"
+    DAEMON = "daemon"
+
+
+class TaskRow(Struct, array_like=True):
+    job_id: int
+    task_id: int
+    name: str
+    requested: str
+    shape: str | None
+    has_callback: bool = False
+    max_wait: float | None = None
+    status: Status = Status.PENDING
+    give_up_at: float | None = None
+    turn: int | None = None
+    not_before: float | None = None
+    attempts: int = 0
+    recovery_count: int = 0
+    retry: str | None = None
+    start_at: float | None = None
+    running_since: float | None = None
+    last_recovered_at: float | None = None
+    end_at: float | None = None
+    job_duration: float = 0
+    exit_code: int | None = None
+    failure_reason: str | None = None
+
+
+class AttemptRow(Struct, array_like=True):
+    job_id: int
+    task_id: int
+    number: int
+    key: str
+    infra: str
+    settings: str
+    machines: str
+    created_at: float
+    status: AttemptStatus = AttemptStatus.INIT
+    handle: str | None = None
+    start_at: float | None = None
+    end_at: float | None = None
+    exit_code: int | None = None
+    reason: str | None = None
+    note: str | None = None
+    unknown_since: float | None = None
+    custodian: Custodian | None = Custodian.CONTROLLER
+    cleanup_at: float | None = None
+    cleanup_tries: int = 0
+    cleanup_error: str | None = None
+    collected: bool = False
+
+
+class Job(Struct, array_like=True):
+    id: int
+    name: str
+    user_name: str
+    user_hash: str
+    workspace: str
+    submitted_at: float
+    submission_id: int | None = None
+    rank: int = 0
+    priority: int = 0
+    status: Status = Status.PENDING
+    schedule_state: ScheduleState = ScheduleState.INACTIVE
+    end_at: float | None = None
+    epoch: int = 0
+    owner: str | None = None
+    orphaned: bool = False
+    faults: int = 0
+    condemned: str | None = None
+    task_logs_cleaned_at: float | None = None
+    controller_logs_cleaned_at: float | None = None
+    results_cleaned_at: float | None = None
+    # Rows of their own tables:
+    tasks: list[TaskRow] = []
+    attempts: list[AttemptRow] = []
+
+    @property
+    def current_task(self) -> TaskRow:
+        """The one that gives the job its status."""
+        return next((t for t in self.tasks if t.status is not Status.SUCCEEDED), self.tasks[-1])
+
+    @property
+    def driven_attempt(self) -> AttemptRow | None:
+        """The one that a controller has to see through."""
+        return next((a for a in self.attempts if a.custodian is Custodian.CONTROLLER), None)
+
+    @property
+    def is_settled(self) -> bool:
+        """It has ended, and what could be collected of its output is home."""
+        return self.status.is_terminal() and self.owner is None and not self.orphaned
+
+    @property
+    def run_timestamp(self) -> str:
+        return datetime.fromtimestamp(self.submitted_at, UTC).strftime("%Y-%m-%d-%H-%M-%S-%f")
+
+    def attempt(self, key: str) -> AttemptRow:
+        return next(attempt for attempt in self.attempts if attempt.key == key)
+
+    def latest_attempt(self, task_id: int) -> AttemptRow | None:
+        return next((a for a in reversed(self.attempts) if a.task_id == task_id), None)
+
+
+R = TypeVar("R", Job, TaskRow, AttemptRow)
+
+
+class Table(Generic[R]):
+    """Its key is its first columns."""
+
+    def __init__(self, name: str, row_type: type[R], key_size: int, extras: int = 0) -> None:
+        fields = row_type.__struct_fields__
+        self.name = name
+        self.columns = fields[: len(fields) - extras]
+        self.key = self.columns[:key_size]
+        self.insert = (
+            f"INSERT INTO {name} ({', '.join(self.columns)})"
+            f" VALUES ({', '.join('?' * len(self.columns))})"
+        )
+        self._rows_type: Any = list[row_type]  # type: ignore[valid-type]
+        self._select = (
+            f"SELECT {', '.join(self.columns)} FROM {name}"
+            f" WHERE {self.key[0]} IN ({{}}) ORDER BY {', '.join(self.key)}"
+        )
+
+    def update(self, changed: tuple[int, ...]) -> str:
+        assignments = ", ".join(f"{self.columns[index]} = ?" for index in changed)
+        return f"UPDATE {self.name} SET {assignments} WHERE {' = ? AND '.join(self.key)} = ?"
+
+    def values(self, row: R) -> tuple[Any, ...]:
+        return msgspec.structs.astuple(row)[: len(self.columns)]
+
+    async def of_jobs(self, tx: Transaction, job_ids: Sequence[int]) -> list[R]:
+        rows: list[Any] = await tx.rows_among(self._select, job_ids)
+        converted: list[R] = msgspec.convert(list(map(tuple, rows)), self._rows_type, strict=False)
+        return converted
+
+
+JOBS = Table("jobs", Job, key_size=1, extras=2)
+TASKS = Table("tasks", TaskRow, key_size=2)
+ATTEMPTS = Table("attempts", AttemptRow, key_size=3)
+
+MAX_JOB_ID = 2**31 - 1
+
+
+async def load_jobs(tx: Transaction, job_ids: Sequence[int]) -> list[Job]:
+    """Those that exist, whole, in the order asked for."""
+    wanted = [job_id for job_id in dict.fromkeys(job_ids) if 0 < job_id <= MAX_JOB_ID]
+    jobs = {job.id: job for job in await JOBS.of_jobs(tx, wanted)}
+    for task in await TASKS.of_jobs(tx, list(jobs)):
+        jobs[task.job_id].tasks.append(task)
+    for attempt in await ATTEMPTS.of_jobs(tx, [job.id for job in jobs.values() if job.epoch]):
+        jobs[attempt.job_id].attempts.append(attempt)
+    return [jobs[job_id] for job_id in wanted if job_id in jobs]
+
+
+async def load_existing(tx: Transaction, job_ids: Sequence[int]) -> list[Job]:
+    jobs = await load_jobs(tx, job_ids)
+    if missing := sorted(set(job_ids) - {job.id for job in jobs}):
+        listed = ", ".join(map(str, missing[:20])) + (", …" if len(missing) > 20 else "")
+        raise JobNotFoundError(f"No job has the id {listed}. `stoker queue --all` lists the jobs.")
+    return jobs
+
+
+async def load_job(tx: Transaction, job_id: int) -> Job:
+    return (await load_existing(tx, [job_id]))[0]

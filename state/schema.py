@@ -1,0 +1,24 @@
+"""Numbered, additive migrations: `migrations/NNN_name.sql`, applied in one transaction."""
+
+import re
+from pathlib import Path
+
+from stoker.state import meta
+from stoker.state.database import Transaction
+
+VERSION = 1
+
+_MIGRATIONS = Path(__file__).parent / "migrations"
+
+
+async def version(tx: Transaction) -> int:
+    return int(await meta.get(tx, meta.SCHEMA_VERSION) or 0) if await tx.has_table("meta") else 0
+
+
+async def migrate(tx: Transaction, serial_key: str) -> None:
+    for number in range(await version(tx) + 1, VERSION + 1):
+        (path,) = _MIGRATIONS.glob(f"{number:03}_*.sql")
+        script = re.sub(r"--.*", "", path.read_text()).replace("{serial}", serial_key)
+        for statement in script.split(";")[:-1]:
+            await tx.execute(statement)
+        await meta.put(tx, meta.SCHEMA_VERSION, str(number))

@@ -1,0 +1,181 @@
+"""The store on SQLite."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import aiosqlite
+
+from stoker.errors import StoreError, StoreUnavailableError
+from stoker.host.tenancy import is_on_network
+from stoker.host.watch import FolderWatcher
+from stoker.state.database import Database, Operation, Result, Row, Topic, Transaction, run_batch
+
+T = TypeVar("T")
+
+# Longer than the default heartbeat timeout, after which a hung holder of the lock is killed.
+_LOCK_PATIENCE = 60
+_BUSY_TIMEOUT = 0.5  # between tries the thread is free for reads, and for closing
+
+_LOCKED = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
+_CORRUPT = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_UNAVAILABLE = (
+    *(sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_NOMEM),
+    *(sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY),
+)
+
+
+class _Connection(aiosqlite.Connection):
+    async def run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """One hop to the thread for a whole transaction, so the lock never waits on our loop."""
+        result: T = await self._execute(work, self._conn)  # type: ignore[no-untyped-call]
+        return result
+
+
+class _Transaction(Transaction):
+    """Used on the connection's thread, where nothing it does suspends."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        super().__init__()
+        self._connection = connection
+
+    async def execute(self, sql: str, *args: object) -> int:
+        return self._connection.execute(sql, args).rowcount
+
+    async def execute_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
+        self._connection.executemany(sql, rows)
+
+    async def rows(self, sql: str, *args: object) -> Sequence[Row]:
+        return self._connection.execute(sql, args).fetchall()
+
+    async def has_table(self, name: str) -> bool:
+        return bool(await self.value("SELECT 1 FROM sqlite_master WHERE name = ?", name))
+
+    def is_fatal(self, error: Exception) -> bool:
+        return _code(error) in (*_LOCKED, *_CORRUPT, *_UNAVAILABLE)
+
+
+class SqliteDatabase(Database):
+    serial_key = "INTEGER PRIMARY KEY"
+
+    def __init__(self, path: Path, wake_folder: Path) -> None:
+        super().__init__()
+        self._path = path
+        self._wake_files = {topic: wake_folder / topic for topic in Topic}
+        self._watcher = FolderWatcher()
+        self._connection = _Connection(self._connect, iter_chunk_size=64)
+
+    @classmethod
+    async def open(cls, path: Path, wake_folder: Path) -> "SqliteDatabase":
+        database = cls(path, wake_folder)
+        try:
+            await database._connection
+        except sqlite3.Error as error:
+            raise database._explain(error) from None
+        try:
+            await database._run(database._configure)
+        except BaseException:
+            await database.close()
+            raise
+        return database
+
+    @contextmanager
+    def listen(self, topic: Topic, callback: Callable[[], None]) -> Iterator[None]:
+        if not self._wake_files[topic].exists():
+            self._wake(topic)
+        with self._watcher.watch(self._wake_files[topic], lambda _: callback()):
+            yield
+
+    def _connect(self) -> sqlite3.Connection:
+        connection = sqlite3.connect(
+            self._path, timeout=_BUSY_TIMEOUT, isolation_level=None, cached_statements=256
+        )
+        connection.row_factory = sqlite3.Row
+        return connection
+
+    def _configure(self, connection: sqlite3.Connection) -> None:
+        # WAL needs memory shared between all users of the file, which a network cannot give.
+        mode = "TRUNCATE" if is_on_network(self._path.parent) else "WAL"
+        connection.execute(f"PRAGMA journal_mode = {mode}")
+        connection.execute("PRAGMA synchronous = FULL")
+        connection.execute("PRAGMA temp_store = MEMORY")
+
+    async def _read(self, operation: Operation) -> Any:
+        def read(connection: sqlite3.Connection) -> Any:
+            connection.execute("BEGIN")
+            try:
+                return _complete(operation(_Transaction(connection)))
+            finally:
+                connection.rollback()
+
+        return await self._run(read)
+
+    async def _commit(self, operations: list[Operation]) -> list[Result]:
+        def commit(connection: sqlite3.Connection) -> list[Result]:
+            connection.execute("BEGIN IMMEDIATE")
+            tx = _Transaction(connection)
+            try:
+                results = _complete(run_batch(tx, operations))
+                connection.commit()
+            except BaseException:
+                connection.rollback()
+                raise
+            for topic in tx.topics:
+                self._wake(topic)
+            return results
+
+        return await self._run(commit)
+
+    async def _close(self) -> None:
+        await self._connection.close()
+
+    async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        deadline = time.monotonic() + _LOCK_PATIENCE
+        while True:
+            try:
+                return await self._connection.run(work)
+            except sqlite3.Error as error:
+                if _code(error) not in _LOCKED or time.monotonic() > deadline:
+                    raise self._explain(error) from None
+
+    def _wake(self, topic: Topic) -> None:
+        with suppress(OSError):  # listeners keep a timer
+            os.close(os.open(self._wake_files[topic], os.O_WRONLY | os.O_CREAT, 0o600))
+
+    def _explain(self, error: sqlite3.Error) -> Exception:
+        code = _code(error)
+        if code in _CORRUPT:
+            return StoreError(
+                f"{self._path} is corrupt ({error}), and has been left as it is. Restore a backup "
+                "with `stoker restore`, or rescue it with the `.recover` command of sqlite3."
+            )
+        if code in _LOCKED:
+            return StoreUnavailableError(
+                f"Another process has kept {self._path} locked for {_LOCK_PATIENCE} s. Look for a "
+                "suspended stoker command, or a program that has the file open, and try again."
+            )
+        if code in _UNAVAILABLE:
+            return StoreUnavailableError(
+                f"Cannot write {self._path}: {error}. Check that its disk has free space and is "
+                "writable, then try again. Jobs already accepted are safe."
+            )
+        return error
+
+
+def _code(error: Exception) -> int:
+    """The primary result code, or 0 if the error is not SQLite's."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _complete(operation: Coroutine[Any, Any, T]) -> T:
+    try:
+        operation.send(None)
+    except StopIteration as finished:
+        result: T = finished.value
+        return result
+    operation.close()
+    raise TypeError("a store operation may await nothing but its transaction")

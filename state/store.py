@@ -1,0 +1,126 @@
+"""Opening a home's store: its database, its key and its snapshots."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from stoker.errors import MissingExtraError, StoreError, StoreUnavailableError
+from stoker.host.files import write_atomically
+from stoker.host.home import Home
+from stoker.host.tenancy import ensure_not_served_elsewhere
+from stoker.state import meta, schema
+from stoker.state.database import Database, Transaction
+from stoker.state.location import without_password
+from stoker.state.sqlite import SqliteDatabase
+
+if TYPE_CHECKING:
+    from stoker.state.snapshots.store import SnapshotStore
+    from stoker.state.vault import Vault
+
+
+class Store:
+    def __init__(self, home: Home, database: Database, installation: str, name: str) -> None:
+        self.home = home
+        self.installation = installation
+        self.name = name  # the database, safe to show
+        self.database = database
+        self.read = database.read
+        self.write = database.write
+        self.listen = database.listen
+
+    @cached_property
+    def vault(self) -> "Vault":
+        return _open_vault(self.home, create=False)
+
+    @cached_property
+    def snapshots(self) -> "SnapshotStore":
+        from stoker.state.snapshots.store import SnapshotStore
+
+        return SnapshotStore(self.home.snapshots)
+
+
+@asynccontextmanager
+async def open_store(home: Home, url: str | None = None) -> AsyncIterator[Store]:
+    """A home that has had a store never gets a new one: its logs and machines would be orphans."""
+    home.create()
+    ensure_not_served_elsewhere(home)
+    name = without_password(url) if url else str(home.database)
+    expected = home.installation.read_text().strip() if home.installation.exists() else None
+    if expected and not url and not home.database.exists():
+        raise _not_this_homes(home, name, "is missing")
+    database = await _connect(home, url)
+    try:
+        version, installation = await database.read(_identify)
+        if expected and installation != expected:
+            raise _not_this_homes(home, name, "is another store" if installation else "is empty")
+        if version > schema.VERSION:
+            raise StoreError(
+                f"{name} was written by a newer stoker (format {version}; this one reads up to "
+                f"{schema.VERSION}). Install the newer version."
+            )
+        if installation is None or expected is None:
+            installation = await _bind(home, database, name, is_new=installation is None)
+        elif version < schema.VERSION:
+            await database.write(schema.migrate, database.serial_key)
+        yield Store(home, database, installation, name)
+    finally:
+        await database.close()
+
+
+async def _connect(home: Home, url: str | None) -> Database:
+    if url is None:
+        return await SqliteDatabase.open(home.database, home.wake)
+    try:
+        from stoker.state.postgres import PostgresDatabase
+    except ModuleNotFoundError:
+        raise MissingExtraError("A PostgreSQL `database`", "postgres") from None
+    return PostgresDatabase(url)
+
+
+async def _identify(tx: Transaction) -> tuple[int, str | None]:
+    version = await schema.version(tx)
+    return version, await meta.get(tx, meta.INSTALLATION) if version else None
+
+
+async def _bind(home: Home, database: Database, name: str, *, is_new: bool) -> str:
+    """Tie the home and the store to each other, creating the store if it is new."""
+    fingerprint = _open_vault(home, create=is_new).fingerprint
+
+    async def bind(tx: Transaction) -> str:
+        await schema.migrate(tx, database.serial_key)
+        installation = await meta.get(tx, meta.INSTALLATION)
+        if installation is None:
+            installation = os.urandom(4).hex()
+            await meta.put(tx, meta.INSTALLATION, installation)
+            await meta.put(tx, meta.KEY_FINGERPRINT, fingerprint)
+        if await meta.get(tx, meta.KEY_FINGERPRINT) != fingerprint:
+            raise StoreError(
+                f"{name} belongs to another stoker home: {home.secret_key} is not its key. "
+                "Set STOKER_HOME to that home, or give this one a database of its own."
+            )
+        return installation
+
+    installation = await database.write(bind)
+    try:
+        write_atomically(home.installation, f"{installation}\n".encode(), durable=True)
+    except OSError as error:
+        raise StoreUnavailableError(
+            f"Cannot write {home.installation}: {error.strerror}. Free some space and try again."
+        ) from None
+    return installation
+
+
+def _open_vault(home: Home, *, create: bool) -> "Vault":
+    from stoker.state.vault import Vault
+
+    return Vault.open(home.secret_key, create=create)
+
+
+def _not_this_homes(home: Home, name: str, state: str) -> StoreError:
+    return StoreError(
+        f"{name} {state}, but {home.root} already has jobs' files from a store, so stoker will "
+        "not start a new one there. Put back the database or the `database` setting, restore a "
+        "backup with `stoker restore`, or set STOKER_HOME to a new folder."
+    )

@@ -1,0 +1,159 @@
+"""Creating jobs: whole, in one transaction, or reserved first and filled later."""
+
+import hashlib
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from stoker.host.user import User
+from stoker.spec.status import ScheduleState, Status
+from stoker.state import meta
+from stoker.state.database import Transaction, storable
+from stoker.state.ledger import Ledger
+from stoker.state.lifecycle import end_task, settle
+from stoker.state.rows import Job, TaskRow
+
+
+class NewTask(Struct, frozen=True):
+    name: str
+    requested: str
+    demand: str | None  # None if there is nothing to run
+    has_callback: bool = False
+    max_wait: float | None = None
+
+
+class Submission(Struct, frozen=True, kw_only=True):
+    name: str
+    user: User
+    tasks: tuple[NewTask, ...]
+    sealed: bytes
+    summary: str = "{}"
+    user_yaml: str = ""
+    entrypoint: str | None = None
+    workspace: str = "default"
+    priority: int = 0
+    snapshots: frozenset[str] = frozenset()
+
+
+async def submit(
+    tx: Transaction, submission: Submission, count: int, key: str | None, now: float
+) -> list[int]:
+    if key is not None and (earlier := await submitted_with(tx, submission.user, key)):
+        return earlier
+    async with Ledger(tx, now) as book:
+        jobs = await _new_jobs(book, submission.name, submission.user, submission.workspace, count)
+        await _fill(book, jobs, submission, key)
+    return [job.id for job in jobs]
+
+
+async def submitted_with(tx: Transaction, user: User, key: str) -> list[int]:
+    return await tx.column(
+        "SELECT jobs.id FROM submissions JOIN jobs ON jobs.submission_id = submissions.id"
+        " WHERE idempotency_key = ? ORDER BY jobs.id",
+        _scoped(user, key),
+    )
+
+
+async def reserve(tx: Transaction, name: str, user: User, count: int, now: float) -> list[int]:
+    async with Ledger(tx, now) as book:
+        jobs = await _new_jobs(book, name, user, "default", count)
+        for job in jobs:
+            book.add_task(job, TaskRow(job.id, 0, job.name, "-", None), "Reserved.")
+    return [job.id for job in jobs]
+
+
+async def fill(
+    tx: Transaction, submission: Submission, job_ids: Sequence[int], now: float
+) -> list[int]:
+    """Returns those that were still INACTIVE; the others are left as they are."""
+    async with Ledger(tx, now) as book:
+        jobs = await book.load(job_ids)
+        jobs = [job for job in jobs if job.schedule_state is ScheduleState.INACTIVE]
+        if jobs:
+            await _fill(book, jobs, submission, None)
+    return [job.id for job in jobs]
+
+
+async def unfilled(tx: Transaction, reserved_before: float) -> list[int]:
+    return await tx.column(
+        "SELECT id FROM jobs WHERE schedule_state = 'INACTIVE' AND submitted_at < ?",
+        reserved_before,
+    )
+
+
+async def expire(tx: Transaction, reserved_before: float, text: str, now: float) -> None:
+    async with Ledger(tx, now) as book:
+        for job in await book.load(await unfilled(tx, reserved_before)):
+            end_task(book, job, job.tasks[0], Status.FAILED_PRECHECKS, text)
+            settle(book, job)
+
+
+async def sealed(tx: Transaction, submission_id: int) -> bytes:
+    return bytes(await tx.value("SELECT sealed FROM submissions WHERE id = ?", submission_id))
+
+
+async def _new_jobs(book: Ledger, name: str, user: User, workspace: str, count: int) -> list[Job]:
+    last = int(await meta.get(book.tx, meta.LAST_JOB_ID) or 0)
+    await meta.put(book.tx, meta.LAST_JOB_ID, str(last + count))
+    texts = storable(name), storable(user.name), storable(user.hash), storable(workspace)
+    await book.tx.execute(
+        "INSERT INTO job_counts (user_hash, jobs) VALUES (?, ?)"
+        " ON CONFLICT (user_hash) DO UPDATE SET jobs = job_counts.jobs + excluded.jobs",
+        storable(user.hash),
+        count,
+    )
+    jobs = [Job(last + 1 + rank, *texts, book.now) for rank in range(count)]
+    for job in jobs:
+        book.add_job(job)
+    return jobs
+
+
+async def _fill(book: Ledger, jobs: list[Job], submission: Submission, key: str | None) -> None:
+    submission_id = jobs[0].id  # no other submission can hold this job
+    await _store(book.tx, submission_id, submission, len(jobs), key)
+    shapes = [await _shape(book.tx, task.demand) for task in submission.tasks]
+    for rank, job in enumerate(jobs):
+        job.submission_id, job.rank, job.priority = submission_id, rank, submission.priority
+        for task_id, task in enumerate(submission.tasks):
+            if task_id == len(job.tasks):
+                book.add_task(job, TaskRow(job.id, task_id, "", "", None), "Submitted.")
+            else:
+                book.note(job, "Submitted.", task_id)
+            row = job.tasks[task_id]
+            row.name, row.requested, row.shape = task.name, task.requested, shapes[task_id]
+            row.has_callback, row.max_wait = task.has_callback, task.max_wait
+        settle(book, job)
+
+
+async def _store(
+    tx: Transaction, submission_id: int, submission: Submission, count: int, key: str | None
+) -> None:
+    await tx.execute(
+        "INSERT INTO submissions"
+        " (id, idempotency_key, num_jobs, entrypoint, user_yaml, summary, sealed)"
+        " VALUES (?, ?, ?, ?, ?, ?, ?)",
+        submission_id,
+        None if key is None else _scoped(submission.user, key),
+        count,
+        submission.entrypoint and storable(submission.entrypoint),
+        submission.user_yaml,
+        submission.summary,
+        submission.sealed,
+    )
+    for snapshot in submission.snapshots:
+        sql = "INSERT INTO snapshot_uses (submission_id, hash) VALUES (?, ?)"
+        await tx.execute(sql, submission_id, snapshot)
+
+
+async def _shape(tx: Transaction, demand: str | None) -> str | None:
+    if demand is None:
+        return None
+    shape = hashlib.sha256(demand.encode()).hexdigest()[:20]
+    sql = "INSERT INTO shapes (hash, demand) VALUES (?, ?) ON CONFLICT (hash) DO NOTHING"
+    await tx.execute(sql, shape, demand)
+    return shape
+
+
+def _scoped(user: User, key: str) -> str:
+    """Two users may pick the same key."""
+    return hashlib.sha256(f"{user.hash}:{key}".encode(errors="replace")).hexdigest()
