@@ -12,8 +12,8 @@ def run(stoker, tmp_path, monkeypatch):
     for name, value in stoker.env.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("HOME", str(tmp_path))
-    (tmp_path / "project").mkdir()
-    monkeypatch.chdir(tmp_path / "project")
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.chdir(stoker.folder)
 
     def run(line, code=0):
         result = CliRunner().invoke(

@@ -6,14 +6,14 @@ import pty
 import re
 import signal
 import subprocess
-import sys
 import termios
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-PROGRAMS = Path(sys.executable).parent
+from tests.support.installation import BIN
+
 MANUAL = Path(__file__).parents[2] / "docs" / "cli.md"
 
 SKY_SCRIPT = """
@@ -30,7 +30,7 @@ sky launch task.yaml || echo "launch gave $?"
 
 @pytest.fixture
 def env(stoker):
-    return stoker.env | {"PATH": f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}"}
+    return stoker.env
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def terminal(env, tmp_path):
         termios.tcsetwinsize(theirs, (24, columns))
         plain = {key: value for key, value in env.items() if key not in ("COLUMNS", "NO_COLOR")}
         with subprocess.Popen(
-            [PROGRAMS / "stoker", *args],
+            [BIN / "stoker", *args],
             env=plain | {"TERM": "xterm"},
             cwd=tmp_path,
             stdin=theirs,
@@ -84,7 +84,7 @@ def test_the_manual_s_examples_run(shell):
 
 
 def test_a_script_written_for_skypilot_runs_through_a_link(shell, env, tmp_path):
-    (tmp_path / "sky").symlink_to(PROGRAMS / "stoker")
+    (tmp_path / "sky").symlink_to(BIN / "stoker")
     result = shell(SKY_SCRIPT, PATH=f"{tmp_path}{os.pathsep}{env['PATH']}")
     assert result.stdout.endswith("logs gave 103\nlaunch gave 2\n")
     assert "`sky launch` is not supported" in result.stderr
@@ -92,7 +92,7 @@ def test_a_script_written_for_skypilot_runs_through_a_link(shell, env, tmp_path)
 
 def test_ctrl_c_and_a_closed_pipe_detach_and_leave_the_job_running(stoker, env, shell, tmp_path):
     with subprocess.Popen(
-        [PROGRAMS / "stoker", "launch", "while echo tick; do sleep 0.05; done"],
+        [BIN / "stoker", "launch", "while echo tick; do sleep 0.05; done"],
         env=env,
         cwd=tmp_path,
         stdout=subprocess.PIPE,

@@ -52,11 +52,11 @@ except KeyboardInterrupt:
 
 
 @pytest.fixture(autouse=True)
-def home(stoker, tmp_path, monkeypatch):
+def home(stoker, monkeypatch):
     for name, value in stoker.env.items():
         monkeypatch.setenv(name, value)
-    (tmp_path / "project").mkdir()
-    monkeypatch.chdir(tmp_path / "project")
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.chdir(stoker.folder)
 
 
 def launched(command, **options):
