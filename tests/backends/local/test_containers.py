@@ -27,7 +27,7 @@ def podman(rig, monkeypatch):
     )
     # So that it also works inside a container or a small VM.
     (store / "containers.conf").write_text(
-        '[containers]\ncgroups = "disabled"\n'
+        "[containers]\n"
         'default_ulimits = ["nofile=1024:1024", "nproc=4096:4096"]\n'
         '[engine]\ncgroup_manager = "cgroupfs"\nevents_logger = "none"\nruntime = "runc"\n'
     )
