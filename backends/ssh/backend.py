@@ -96,16 +96,16 @@ class SshBackend(RemoteBackend):
     async def list_owned(self) -> set[str]:
         """Of the hosts that answer. What lies on the others is found once they do."""
 
-        async def keys_on(host: str) -> set[str] | BackendError:
+        async def keys_on(host: str) -> set[str] | str:
             try:
                 return await self.keys_on_node(self._node(host, await self._identify(host)))
             except BackendError as error:
-                return error
+                return str(error)
 
         replies = await all_of(map(keys_on, self._hosts))
         found = [reply for reply in replies if isinstance(reply, set)]
         if not found:
-            raise BackendError(str(replies[0]))
+            raise BackendError(replies[0])
         return set().union(*found)
 
     async def watch_provider(self, attempt: Attempt) -> AsyncGenerator[ProviderView, None]:

@@ -20,9 +20,11 @@ class ChannelProcess(Process, asyncssh.SSHClientSession[bytes]):
 
     _channel: asyncssh.SSHClientChannel[bytes]
 
-    def __init__(self, host: str, on_closed: Callable[[], None]) -> None:
+    def __init__(self, host: str, on_change: Callable[[], None]) -> None:
+        self.holds_session = True  # sshd counts it until the command ends, even after a hang-up
+        self.is_wanted = True
         self._host = host
-        self._on_closed = on_closed
+        self._on_change = on_change
         self._pieces: deque[bytes] = deque()
         self._unread = 0
         self._stderr = b""
@@ -68,7 +70,8 @@ class ChannelProcess(Process, asyncssh.SSHClientSession[bytes]):
     def connection_lost(self, exc: Exception | None) -> None:
         for event in (self._closed, self._readable, self._writable):
             event.set()
-        self._on_closed()
+        self.holds_session = False
+        self._on_change()
 
     # What stoker calls.
 
@@ -110,11 +113,13 @@ class ChannelProcess(Process, asyncssh.SSHClientSession[bytes]):
     def hang_up(self) -> None:
         if self._closed.is_set():
             return
-        # Without a terminal, sshd would let the command run on and keep its session.
+        # Without a terminal the command would run on. sshd ignores this from root, and before 7.9.
         if self._code is None:
             with suppress(OSError):
                 self._channel.send_signal("HUP")
         self._channel.abort()
+        self.is_wanted = False
+        self._on_change()
 
     def _broken(self) -> HostUnreachableError:
         return HostUnreachableError(self._host, f"The connection to {self._host} was lost.")

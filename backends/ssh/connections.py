@@ -48,7 +48,7 @@ class ConnectionPool:
 class _Link:
     def __init__(self, connection: asyncssh.SSHClientConnection) -> None:
         self.connection = connection
-        self.sessions: set[object] = set()
+        self.sessions: set[ChannelProcess] = set()
         self.capacity = _SESSIONS_PER_CONNECTION
         self.has_served = False
         self.expiry: asyncio.TimerHandle | None = None
@@ -94,16 +94,16 @@ class SshShell(Shell):
             self._drop(link)
 
     async def _open(self, link: _Link, command: str) -> ChannelProcess:
-        seat = object()
-        link.sessions.add(seat)
+        process = ChannelProcess(self.name, partial(self._review, link))
+        link.sessions.add(process)
         if link.expiry:
             link.expiry.cancel()
-        vacate = partial(self._vacate, link, seat)
-        process = ChannelProcess(self.name, vacate)
         opening = asyncio.ensure_future(
             link.connection.create_session(lambda: process, command, encoding=None)
         )
-        opening.add_done_callback(lambda done: vacate() if _failed(done) else None)
+        opening.add_done_callback(
+            lambda done: process.connection_lost(None) if _failed(done) else None
+        )
         try:
             # Interrupted half way, asyncssh would leave a session open that nothing could close.
             await asyncio.shield(opening)
@@ -139,14 +139,18 @@ class SshShell(Shell):
             self._dialing = None
             self._wake(error)
 
-    def _vacate(self, link: _Link, seat: object) -> None:
-        if seat in link.sessions:
-            link.sessions.remove(seat)
-            if not link.sessions:
+    def _review(self, link: _Link) -> None:
+        link.sessions = {process for process in link.sessions if process.holds_session}
+        if not any(process.is_wanted for process in link.sessions):
+            if len(link.sessions) >= link.capacity:
+                self._drop(link)
+            else:
                 self._expire_later(link)
-            self._wake(None)
+        self._wake(None)
 
     def _expire_later(self, link: _Link) -> None:
+        if link.expiry:
+            link.expiry.cancel()
         if link in self._links[1:]:
             link.expiry = asyncio.get_running_loop().call_later(_SPARE_SECONDS, self._drop, link)
 

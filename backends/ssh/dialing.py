@@ -6,6 +6,7 @@ import os
 import random
 import shlex
 import socket
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -120,8 +121,11 @@ class Dialer:
             arguments["client_keys"] = _existing(keys)
             if config.get("IdentitiesOnly"):
                 arguments["agent_identities"] = [_existing([f"{key}.pub", key])[0] for key in keys]
+        if not config.get("HostKeyAlgorithms"):
+            # After the known types, so that a key of another type is seen, and reported as changed.
+            arguments["server_host_key_algs"] = "+ssh-ed25519,ecdsa-sha2-nistp256,rsa-sha2-512"
         arguments.update(
-            known_hosts=asyncssh.read_known_hosts(known_hosts),
+            known_hosts=_read_known_hosts(known_hosts),
             ignore_encrypted=True,
             agent_forwarding=False,  # a job outlives the connection, and so would not have it
             x11_forwarding=False,
@@ -135,7 +139,7 @@ class Dialer:
         self, target: str, options: SSHClientConnectionOptions, error: Exception
     ) -> _RefusalError:
         ssh = self.command_for(target)
-        if isinstance(error, asyncssh.HostKeyNotVerifiable | _NoCommonHostKeyError):
+        if isinstance(error, asyncssh.HostKeyNotVerifiable):
             name = options.host_key_alias or options.host
             port = None if options.port == 22 else options.port
             if not asyncssh.match_known_hosts(options.known_hosts, name, "", port)[0]:
@@ -168,10 +172,6 @@ class Dialer:
         )
 
 
-class _NoCommonHostKeyError(ValueError):
-    """The host has no key of the type that known_hosts lists for it."""
-
-
 async def _handshake(
     arguments: dict[str, Any], tunnel: SSHClientConnection | None
 ) -> SSHClientConnection:
@@ -179,8 +179,6 @@ async def _handshake(
     while True:
         try:
             return await asyncssh.connect(tunnel=tunnel, **arguments)
-        except asyncssh.KeyExchangeFailed as error:
-            raise _NoCommonHostKeyError() if "host key" in error.reason else error from None
         except (asyncssh.ConnectionLost, ConnectionResetError, BrokenPipeError):
             # This is how sshd sheds a burst of logins (MaxStartups).
             tries += 1
@@ -195,6 +193,16 @@ def _split_target(target: str) -> dict[str, Any]:
     if not port.isdecimal() or not name or (":" in name and not name.endswith("]")):
         name, port = host, ""
     return {"host": name.strip("[]"), "username": user or (), "port": int(port) if port else ()}
+
+
+def _read_known_hosts(paths: list[str]) -> asyncssh.SSHKnownHosts:
+    """Line by line, as asyncssh would refuse a whole file for one line that ssh passes over."""
+    known = asyncssh.SSHKnownHosts()
+    for path in paths:
+        for line in Path(path).read_text(errors="replace").splitlines():
+            with suppress(ValueError):
+                known.load(line)
+    return known
 
 
 def _existing(paths: list[str]) -> list[str]:

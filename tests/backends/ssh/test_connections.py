@@ -1,0 +1,249 @@
+"""The pool against OpenSSH's own server, agent and key files."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from stoker.backends.interface import HostUnreachableError
+from stoker.backends.remote.shell import ScriptError, call, open_script, run_script
+from stoker.backends.ssh.connections import ConnectionPool
+from stoker.backends.ssh.dialing import LocalFaultError
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.testbed("sshd")
+
+HOSTILE = 'it\'s "a" $(echo b) `echo c` \\ ! * \n; é'
+
+
+@pytest.fixture
+async def connect(hosts):
+    pools = []
+
+    def connect(config=hosts.config, **options):
+        pools.append(ConnectionPool(config, **options))
+        return pools[-1]
+
+    yield connect
+    for pool in pools:
+        await pool.close()
+
+
+async def name_of(pool, host):
+    return (await run_script(pool.shell(host), "hostname")).decode().strip()
+
+
+async def refusal(pool, host="host1"):
+    with pytest.raises(HostUnreachableError) as caught:
+        await name_of(pool, host)
+    assert caught.value.host == host
+    return caught.value
+
+
+def config_without(hosts, keyword, replacement):
+    lines = Path(hosts.config).read_text().splitlines()
+    path = hosts.folder / "edited_config"
+    path.write_text("\n".join(replacement if keyword in line else line for line in lines))
+    return str(path)
+
+
+async def test_commands_share_one_login(hosts, connect):
+    pool, before = connect(), hosts.logins("host1")
+    for _ in range(30):
+        assert await name_of(pool, "host1") == "host1"
+    assert hosts.logins("host1") - before == 1
+
+
+async def test_large_streams_pass_both_ways_beside_unread_stderr(connect):
+    data = os.urandom(2**23)
+
+    async def source():
+        for start in range(0, len(data), 2**18):
+            yield data[start : start + 2**18]
+
+    shell = connect().shell("host1")
+    assert await run_script(shell, "head -c 5000000 /dev/zero >&2; cat", source()) == data
+
+
+@pytest.mark.parametrize(("script", "code"), [("echo no >&2; exit 4", 4), ("kill -KILL $$", 137)])
+async def test_a_failed_script_gives_its_code(connect, script, code):
+    with pytest.raises(ScriptError) as caught:
+        await run_script(connect().shell("host1"), script)
+    assert caught.value.code == code
+
+
+@pytest.mark.parametrize("limit", ["MaxSessions 10", "MaxSessions 1"])
+async def test_many_commands_at_once_stay_within_the_session_limit(hosts, connect, limit):
+    hosts.reconfigure("host1", limit)
+    shell = connect().shell("host1")
+    outputs = await asyncio.gather(*(run_script(shell, f"sleep .1; echo {n}") for n in range(100)))
+    assert [int(output) for output in outputs] == list(range(100))
+
+
+async def test_logins_that_sshd_sheds_in_a_burst_are_retried(hosts, connect):
+    hosts.reconfigure("host1", "MaxStartups 3")
+    names = await asyncio.gather(*(name_of(connect(), "host1") for _ in range(6)))
+    assert names == ["host1"] * 6
+
+
+async def test_abandoned_commands_never_use_up_the_sessions(hosts, connect):
+    shell = connect().shell("host1")
+    try:
+        for _ in range(50):
+            async with open_script(shell, "echo up; exec sleep 900") as session:
+                assert await session.read() == b"up\n"
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0):
+                    await shell.spawn(["sleep", "900"])
+    finally:
+        hosts.crash("host1")
+
+
+async def test_a_crash_is_an_error_and_the_next_command_logs_in_again(hosts, connect):
+    pool = connect()
+    with pytest.raises(HostUnreachableError, match="connection to host1 was lost"):
+        async with open_script(pool.shell("host1"), "sleep 900") as session:
+            hosts.crash("host1")
+            await session.read_rest(100)
+    assert "Connection refused" in str(await refusal(pool))
+    hosts.restore("host1")
+    assert await name_of(pool, "host1") == "host1"
+
+
+async def test_keepalives_end_a_quiet_command_on_a_frozen_host(hosts, connect):
+    pool = connect(patience=3)
+    with pytest.raises(HostUnreachableError):
+        async with open_script(pool.shell("host1"), "cat; sleep 20", quiet_for=None) as session:
+            hosts.freeze("host1")
+            await session.read()
+    assert "did not answer" in str(await refusal(pool))
+    assert await name_of(pool, "host2") == "host2"
+
+
+@pytest.mark.parametrize("login_shell", ["dash", "tcsh", "fish", "zsh"])
+async def test_other_login_shells_and_chatty_start_up_files_do_no_harm(hosts, connect, login_shell):
+    if not shutil.which(login_shell):
+        pytest.skip(f"{login_shell} is not installed")
+    hosts.reconfigure(
+        "host1",
+        f'ForceCommand echo hello; echo oops >&2; exec {login_shell} -c "$SSH_ORIGINAL_COMMAND"',
+    )
+    output = await run_script(connect().shell("host1"), call("printf", "%s", HOSTILE))
+    assert output.decode() == HOSTILE
+
+
+async def test_settings_meant_for_a_person_at_a_terminal_are_ignored(hosts, connect):
+    config = hosts.config_with(
+        "RequestTTY force\nRemoteCommand tmux\nForwardAgent yes\nControlMaster auto\n"
+        f"IdentityFile {hosts.folder}/no-such-key\nGlobalKnownHostsFile {hosts.folder}/no-such-file"
+    )
+    assert await run_script(connect(config).shell("host1"), "printf 'a\\n'") == b"a\n"
+
+
+async def test_a_host_may_be_written_with_its_user_and_port(hosts, connect):
+    config = config_without(hosts, "  Port ", "")
+    assert await name_of(connect(config), f"root@host2:{hosts.port}") == "host2"
+
+
+async def test_hosts_behind_a_jump_host_share_one_login_to_it(hosts, connect):
+    pool = connect(hosts.config_with("Host host2 host3\n  ProxyJump host1"))
+    before = hosts.logins("host1")
+    names = await asyncio.gather(name_of(pool, "host2"), name_of(pool, "host3"))
+    assert (names, hosts.logins("host1") - before) == (["host2", "host3"], 1)
+
+    hosts.crash("host1")
+    error = await refusal(pool, "host2")
+    assert isinstance(error, LocalFaultError)
+    assert "behind the jump host host1" in str(error)
+    hosts.restore("host1")
+    assert await name_of(pool, "host2") == "host2"
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        "Host host3\n  ProxyJump host1,root@host2",
+        "Host host3\n  ProxyJump host2\nHost host2\n  ProxyJump host1",
+        "Host host3\n  ProxyCommand ssh -F {config} -J host1 -W %h:%p host2",
+    ],
+)
+async def test_a_route_of_two_hops_passes_through_both(hosts, connect, route):
+    before = [hosts.logins(host) for host in hosts.names[:3]]
+    pool = connect(hosts.config_with(route.format(config=hosts.config)))
+    assert await name_of(pool, "host3") == "host3"
+    assert [hosts.logins(host) - 1 for host in hosts.names[:3]] == before
+
+
+async def test_jump_hosts_in_a_circle_are_refused(hosts, connect):
+    pool = connect(hosts.config_with("Host host1 host2\n  ProxyJump host1"))
+    assert "circle" in str(await refusal(pool, "host2"))
+
+
+@pytest.mark.parametrize("setting", ["{folder}/empty", "{folder}/missing", "none", "/dev/null"])
+async def test_an_unknown_host_key_is_refused_whatever_the_config_says(hosts, connect, setting):
+    (hosts.folder / "empty").touch()
+    known_hosts = setting.format(folder=hosts.folder)
+    config = hosts.config_with(f"StrictHostKeyChecking no\nUserKnownHostsFile {known_hosts}")
+    message = str(await refusal(connect(config)))
+    assert f"not in known_hosts. Run `ssh -F {config} host1` once" in message
+
+
+@pytest.mark.parametrize("key_type", ["ed25519", "ecdsa"])
+async def test_a_changed_host_key_is_refused_with_the_fix(hosts, connect, key_type):
+    key, entry = hosts.folder / "other", f"[{hosts.addresses['host1']}]:{hosts.port}"
+    subprocess.run(["ssh-keygen", "-q", "-t", key_type, "-N", "", "-f", key], check=True)
+    (hosts.folder / "known").write_text(f"{entry} {key.with_suffix('.pub').read_text()}")
+    config = hosts.config_with(f"UserKnownHostsFile {hosts.folder}/known")
+    message = str(await refusal(connect(config)))
+    assert "differs from the one in known_hosts" in message
+    assert f"ssh-keygen -R '{entry}'" in message
+
+
+async def test_a_jump_hosts_key_is_verified_too(hosts, connect):
+    config = hosts.config_with(
+        "Host host1\n  UserKnownHostsFile /dev/null\nHost host2\n  ProxyJump host1"
+    )
+    message = str(await refusal(connect(config), "host2"))
+    assert "jump host host1, which has a host key that is not in known_hosts" in message
+
+
+async def test_hashed_known_hosts_with_lines_of_other_kinds_are_read(hosts, connect):
+    known = Path(shutil.copy(os.environ["STOKER_TEST_SSH_KNOWN_HOSTS"], hosts.folder))
+    subprocess.run(["ssh-keygen", "-H", "-f", known], check=True, capture_output=True)
+    known.write_bytes(b"# caf\xe9\n\nold ssh-future AAAA\ncut-short\n" + known.read_bytes())
+    config = hosts.config_with(f"UserKnownHostsFile {known}")
+    assert await name_of(connect(config), "host1") == "host1"
+
+
+@pytest.mark.parametrize("on_disk", ["locked", "public half"])
+async def test_a_key_that_only_the_agent_can_use_logs_in(hosts, connect, on_disk):
+    plain, key = os.environ["STOKER_TEST_SSH_KEY"], hosts.folder / "key"
+    shutil.copy(f"{plain}.pub", f"{key}.pub")
+    if on_disk == "locked":
+        shutil.copy(plain, key)
+        subprocess.run(["ssh-keygen", "-qp", "-N", "a passphrase", "-f", key], check=True)
+    socket = hosts.folder / "a"
+    config = config_without(hosts, "IdentityFile", f"IdentityFile {key}\nIdentityAgent {socket}")
+    agent = subprocess.Popen(["ssh-agent", "-D", "-a", socket], stdout=subprocess.DEVNULL)
+    try:
+        wait_until(socket.exists)
+        error = await refusal(connect(config))
+        assert isinstance(error, LocalFaultError)
+        assert "refused the login as root" in str(error)
+        subprocess.run(
+            ["ssh-add", "-q", plain], env={**os.environ, "SSH_AUTH_SOCK": str(socket)}, check=True
+        )
+        assert await name_of(connect(config), "host1") == "host1"
+    finally:
+        agent.terminate()
+        agent.wait()
+
+
+async def test_a_missing_or_broken_ssh_config_is_named(hosts, connect):
+    missing, broken = str(hosts.folder / "missing"), hosts.config_with("Port many")
+    assert f"{missing}: No such file" in str(await refusal(connect(missing)))
+    assert f"{broken} line 1" in str(await refusal(connect(broken)))
