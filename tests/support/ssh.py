@@ -52,9 +52,19 @@ class SshHosts:
     def run(self, host, script):
         """Through OpenSSH's own client."""
         command = ["ssh", "-F", self.config, host, "bash", "-c", shlex.quote(script)]
-        return subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=PATIENCE
-        ).stdout
+        options = {"stdin": subprocess.DEVNULL, "capture_output": True, "timeout": PATIENCE}
+        done = subprocess.run(command, text=True, **options)
+        assert done.returncode != 255, done.stderr
+        return done.stdout
+
+    def job_pids(self, host):
+        """The host's processes that run from this test's folder, or work in it."""
+        folder = shlex.quote(f"{self.folder}/hosts/")
+        script = f"""for process in /proc/[0-9]*; do
+            seen="$(readlink $process/cwd) $(tr '\\0' ' ' <$process/cmdline)"
+            [[ $seen != *{folder}""{host}/* ]] || echo ${{process#/proc/}}
+        done"""
+        return sorted(self.run(host, script).split(), key=int)
 
     def home(self, host):
         return self.directory / "sshd" / host / "home"
