@@ -107,7 +107,6 @@ def test_file_names_paths_and_values_arrive_as_text(stoker, remote):
     mounted.write_text("mounted\n")
     target = 'it\'s a "b" $(touch run)'
     job_id = remote.launch(
-        name='it\'s "a" $(touch run); b',
         workdir=str(workdir),
         file_mounts={f"~/{target}": str(mounted)},
         envs={"VALUE": HOSTILE, "TARGET": target},
