@@ -148,6 +148,8 @@ async def _serve(home: Home, settings: Settings, version: str) -> None:
 def main() -> int:
     home, version = Home.locate(), installed_version()
     try:
+        if home.read_installation() is None:
+            raise StoreError(f"{home.root} has no store. Start the service with `stoker serve`.")
         home.create()
         service_process.settle_in(home.controller_process_log(ProcessId.own().pid))
         uvloop.run(_serve(home, Settings(home), version))

@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 async def keep_vigil(home: Home, settings: Settings, on_home_gone: Callable[[], object]) -> None:
     record, lock = home.controller_record(ProcessId.own().pid), HeldFile(home.daemon_lock)
     judge = HeartbeatJudge(home.daemon_heartbeat)
-    while home.run.exists():
+    installation = home.read_installation()
+    while installation is not None and home.read_installation() == installation:
         timeout = settings.config.heartbeat_timeout
         beat(record)
         tenancy.renew(home)

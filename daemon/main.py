@@ -30,8 +30,9 @@ log = logging.getLogger(__name__)
 
 
 class Daemon:
-    def __init__(self, home: Home, settings: Settings) -> None:
+    def __init__(self, home: Home, settings: Settings, lock: HeldFile) -> None:
         self._home = home
+        self._lock = lock
         self._settings = settings
         self._version = installed_version()
         self._supervisor = Supervisor(home, settings, self._version)
@@ -52,7 +53,7 @@ class Daemon:
         working.cancel()
         with suppress(asyncio.CancelledError):
             await working
-        if not is_upgrade:
+        if not is_upgrade and self._lock.is_still_there():
             systemd.notify("STOPPING=1")
             with suppress(OSError):
                 self._home.stopped.touch()
@@ -106,7 +107,7 @@ class Daemon:
 
     async def _pulse(self) -> None:
         """Apart from all that uses the store, whose lock a hung controller may be holding."""
-        while self._home.run.exists():
+        while self._lock.is_still_there():
             beat(self._home.daemon_heartbeat)
             tenancy.renew(self._home)
             systemd.notify("WATCHDOG=1")
@@ -144,6 +145,8 @@ def _report_rejection(settings: Settings) -> None:
 def serve(*, foreground: bool = True) -> int:
     """Run the daemon until it is told to stop."""
     home = Home.locate()
+    if not foreground and home.read_installation() is None:
+        return 0  # the home was deleted while we were starting
     home.create()
     tenancy.ensure_not_served_elsewhere(home)
     lock = HeldFile(home.daemon_lock)
@@ -164,7 +167,7 @@ def serve(*, foreground: bool = True) -> int:
     if settings.rejection:
         _report_rejection(settings)
     tenancy.move_in(home)
-    if uvloop.run(Daemon(home, settings).run()):
+    if uvloop.run(Daemon(home, settings, lock).run()):
         lock.keep_across_exec()
         arguments = ["--foreground"] if foreground else []
         os.execv(sys.executable, [*service_process.command("stoker.daemon"), *arguments])

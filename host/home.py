@@ -48,6 +48,13 @@ class Home:
                 "Set STOKER_HOME to a folder that you can write to."
             ) from None
 
+    def read_installation(self) -> str | None:
+        """None if the home has no store: it is new, or it has been deleted."""
+        try:
+            return self.installation.read_text().strip()
+        except FileNotFoundError:
+            return None
+
     def controller_record(self, pid: int) -> Path:
         """Holds the controller's identity, and is touched as its heartbeat."""
         return self.run / f"controller-{pid}"

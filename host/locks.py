@@ -31,6 +31,11 @@ class HeldFile:
             os.pwrite(descriptor, f"{ProcessId.own()!s:<80}\n".encode(), 0)
         return True
 
+    def is_still_there(self) -> bool:
+        """If the file has been deleted, someone else can now lock one of the same name."""
+        assert self._descriptor is not None
+        return os.fstat(self._descriptor).st_nlink > 0
+
     def keep_across_exec(self) -> None:
         assert self._descriptor is not None
         os.set_inheritable(self._descriptor, True)

@@ -24,7 +24,7 @@ async def consume(store: Store) -> None:
             name for name in os.listdir(store.home.signals) if name.isascii() and name.isdigit()
         ]
     except FileNotFoundError:
-        store.home.create()
+        store.home.signals.mkdir(mode=0o700, exist_ok=True)
         return
     if names:
         ids = [int(name) for name in names]

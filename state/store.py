@@ -47,7 +47,7 @@ async def open_store(home: Home, url: str | None = None) -> AsyncIterator[Store]
     home.create()
     ensure_not_served_elsewhere(home)
     name = without_password(url) if url else str(home.database)
-    expected = home.installation.read_text().strip() if home.installation.exists() else None
+    expected = home.read_installation()
     if expected and not url and not home.database.exists():
         raise _not_this_homes(home, name, "is missing")
     database = await _connect(home, url)
