@@ -143,6 +143,8 @@ class Installation:
             _kill({*processes, *self.controllers()})
 
     def start_service(self):
+        if not self.home.installation.exists():
+            self.call(lambda client: client.status())
         self.home.stopped.unlink(missing_ok=True)
         code = "from stoker.host.home import Home; from stoker.scheduler import service;"
         subprocess.run([sys.executable, "-c", f"{code} service.start(Home.locate())"], env=self.env)

@@ -1,0 +1,51 @@
+from tests.support.gates import Gate, is_running
+from tests.support.waiting import wait_until
+
+
+def lines_once(path, last):
+    wait_until(lambda: path.exists() and last in path.read_text(), f"the callback for {last}")
+    return path.read_text().splitlines()
+
+
+def test_callbacks_come_in_order_with_envs_and_without_secrets(stoker):
+    calls = stoker.folder / "calls"
+    job_id = stoker.launch(
+        name="told",
+        envs={"TEAM": "a b"},
+        secrets={"PASS": "hunter2hunter2"},
+        resources={"job_recovery": {"max_restarts_on_errors": 1}},
+        event_callback=f'echo "$JOB_ID $TASK_NAME $TEAM [$PASS] $JOB_STATUS" >> {calls}',
+        run="((STOKER_ATTEMPT == 2))",
+    )
+
+    told = ["SUBMITTED", "STARTING", "STARTED", "RECOVERING", "RECOVERED", "SUCCEEDED"]
+    assert lines_once(calls, "SUCCEEDED") == [f"{job_id} told a b [] {status}" for status in told]
+
+
+def test_a_hung_callback_blocks_no_job_and_is_timed_out(stoker):
+    calls, gate = stoker.folder / "calls", Gate(stoker.folder)
+    stoker.configure(callback_timeout=1)
+    hang = f'[ "$JOB_STATUS" != SUBMITTED ] || {{ {gate.script}; }}'
+    job_id = stoker.launch(event_callback=f"{hang}; echo $JOB_STATUS >> {calls}", run="true")
+
+    assert stoker.wait_until_done(job_id).status == "SUCCEEDED"
+    assert lines_once(calls, "SUCCEEDED")[-1] == "SUCCEEDED"
+    assert "SUBMITTED" not in calls.read_text()
+    assert not any(map(is_running, gate.pids))
+    assert "`callback_timeout`" in stoker.home.callback_log(job_id).read_text()
+
+
+def test_a_callback_cut_short_by_a_crash_is_run_again(stoker):
+    calls, gate = stoker.folder / "calls", Gate(stoker.folder)
+    job_id = stoker.launch(
+        event_callback=f"{gate.script}; echo $JOB_STATUS >> {calls}", run="false"
+    )
+    gate.wait_until_reached()
+    assert stoker.wait_until_done(job_id).status == "FAILED"
+    stoker.kill_service()
+    stoker.start_service()
+    gate.wait_until_reached(2)
+    gate.open()
+
+    told = [status for status in lines_once(calls, "FAILED") if status != "SUBMITTED"]
+    assert told == ["STARTING", "STARTED", "FAILED"]
