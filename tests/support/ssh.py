@@ -103,6 +103,17 @@ class SshHosts:
         path.write_text(f"{line}\n{original}")
         self.reboot(host)
 
+    def add_guest(self, host):
+        """An account without privileges, in the files and the /run that only this boot has."""
+        keys = f"{os.environ['STOKER_TEST_SSH_KEY']}.pub"
+        self.reconfigure(host, f"AllowUsers guest\nAuthorizedKeysFile /run/guest.pub {keys}")
+        script = f"""set -e; mountpoint -q /etc/passwd; mountpoint -q /etc/shadow
+            echo guest:x:4321:4321::/run/guest:/bin/bash >> /etc/passwd
+            echo 'guest:*:::::::' >> /etc/shadow
+            install -d -o 4321 /run/guest; install -m 644 {keys} /run/guest.pub; echo added"""
+        assert self.run(host, script) == "added\n"
+        return f"guest@{host}"
+
     def logins(self, host):
         """How many logins its sshd has accepted."""
         return (self.directory / "sshd" / f"{host}.log").read_text().count("Accepted publickey")

@@ -1,51 +1,23 @@
 """Against real Podman, with an image made of this machine's own programs."""
 
-import os
-import re
-import shutil
-import subprocess
-import tarfile
 
 import pytest
 
 from stoker.backends.interface import RejectedError
 from stoker.spec.resources import ResourceSpec
 from tests.backends.local.rig import Files
+from tests.support.podman import IMAGE_ID, Podman
 
-IMAGE = ResourceSpec(image_id="docker:localhost/stoker-test")
+IMAGE = ResourceSpec(image_id=IMAGE_ID)
 
 
 @pytest.fixture
 def podman(rig, monkeypatch):
-    if not shutil.which("podman"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("podman is not installed")
-    store = rig.folder / "podman"
-    store.mkdir()
-    (store / "storage.conf").write_text(
-        f'[storage]\ndriver = "vfs"\ngraphroot = "{store}/graph"\n'
-        f'runroot = "/tmp/podman-{os.getpid()}"\n'
-    )
-    # So that it also works inside a container or a small VM.
-    (store / "containers.conf").write_text(
-        "[containers]\n"
-        'default_ulimits = ["nofile=1024:1024", "nproc=4096:4096"]\n'
-        '[engine]\ncgroup_manager = "cgroupfs"\nevents_logger = "none"\nruntime = "runc"\n'
-    )
-    monkeypatch.setenv("CONTAINERS_STORAGE_CONF", str(store / "storage.conf"))
-    monkeypatch.setenv("CONTAINERS_CONF", str(store / "containers.conf"))
-
-    def run(*arguments):
-        return subprocess.check_output(["podman", *arguments], text=True)
-
-    programs = [shutil.which(name) for name in ("bash", "cat", "sleep")]
-    libraries = re.findall(r"(/\S+) \(", subprocess.check_output(["ldd", *programs], text=True))
-    with tarfile.open(store / "image.tar", "w", dereference=True) as archive:
-        for path in {*programs, *libraries}:
-            archive.add(path)
-    run("import", "--quiet", store / "image.tar", "localhost/stoker-test")
-    rig.configure(container_runtime="podman")
-    yield run
-    shutil.rmtree(f"/tmp/podman-{os.getpid()}", ignore_errors=True)
+    with Podman(rig.folder) as podman:
+        for name, value in podman.env.items():
+            monkeypatch.setenv(name, value)
+        rig.configure(container_runtime="podman")
+        yield podman
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import shutil
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, aclosing
 
 import pytest
 
@@ -123,6 +123,26 @@ async def test_the_folder_lies_in_the_accounts_home_whatever_its_name(hosts, lab
         assert (hosts.home("host2") / name).stat().st_mode & 0o777 == 0o700
     finally:
         shutil.rmtree(hosts.home("host2") / name)
+
+
+async def test_an_account_without_privileges_runs_jobs_and_hangs_up_on_exec(hosts, lab):
+    harness = await lab(hosts=[hosts.add_guest("host1")], folder="~/jobs")
+    assert await faults(harness) == []
+    job = await harness.launch(
+        f"id -u; cat ~/data/a; {GATE}; mkdir locked; echo r > locked/r; chmod 500 locked",
+        mounts={"~/data": harness.tree({"a": "mounted\n"})},
+    )
+    await job.prints("4321\nmounted\n")
+    command = ["bash", "-c", "echo $$; exec sleep 900"]
+    async with aclosing(job.backend.exec(job.attempt, 0, command)) as output:
+        pid = int(await anext(output))
+    await until(lambda: job.bash(f"[[ -e /proc/{pid} ]] || echo gone"))
+    await job.open_gate()
+    assert (await job.finish()).status is AttemptStatus.SUCCEEDED
+    await job.save_results()
+    assert (job.folders.results / "locked" / "r").read_text() == "r\n"
+    await job.release()
+    assert await job.backend.list_owned() == set()
 
 
 async def test_ranks_learn_each_others_addresses(hosts, lab):
