@@ -16,7 +16,7 @@ from stoker.scheduler.recovery import Retry
 from stoker.scheduler.sites import Site, encode_settings, load_sites
 from stoker.spec.config import Config
 from stoker.state import allocations, meta, ownership, queue
-from stoker.state.database import Row, Transaction
+from stoker.state.database import Row, Topic, Transaction
 from stoker.state.ledger import Ledger
 from stoker.state.rows import AttemptRow, Job, TaskRow
 from stoker.state.transitions import IllegalTransitionError
@@ -43,15 +43,16 @@ async def claim(tx: Transaction, claimant: Claimant, budget: Budget, now: float)
     claimed = Claimed(next_backoff_ends=await queue.end_backoffs(tx, now))
     async with Ledger(tx, now) as book:
         claimed.adopted = await ownership.adopt(book, claimant.owner, MAX_ADOPTIONS)
-        chosen = await _choose(tx, claimant.config, budget, now)
-        jobs = await book.load([head["job_id"] for head, _, _ in chosen])
-        for job, (head, demand, placement) in zip(jobs, chosen, strict=True):
+        chosen = await _choose(book, claimant.config, budget)
+        jobs = {job.id: job for job in await book.load([head["job_id"] for head, _, _ in chosen])}
+        for head, demand, placement in chosen:
+            job = jobs[head["job_id"]]
             task = job.tasks[head["task_id"]]
             try:
                 attempt = _attempt(task, demand, placement, claimant, now)
                 queue.start_attempt(book, job, task, attempt, claimant.owner, _where(placement))
-            except IllegalTransitionError as error:  # one bad job must not stop the queue
-                ownership.condemn(book, job, f"Its rows contradict each other: {error}.")
+            except IllegalTransitionError as error:
+                _set_aside(book, job, f"Its rows contradict each other: {error}.")
             else:
                 claimed.placed.append((job, (placement.infra, placement.host)))
         await allocations.allocate(tx, [job.attempts[-1] for job, _ in claimed.placed])
@@ -78,35 +79,47 @@ async def other_places(
 
 
 async def _choose(
-    tx: Transaction, config: Config, budget: Budget, now: float
+    book: Ledger, config: Config, budget: Budget
 ) -> list[tuple[Row, Demand, Placement]]:
+    tx, now = book.tx, book.now
     shapes = await queue.shapes(tx) if budget.free else {}
     if not shapes:
         return []
     sites = await load_sites(tx, config, now)
     budget.share_among(len(sites), sum(len(s.inventory.hosts) for s in sites if s.inventory))
     board = await open_board(tx, sites, budget)
-    demands = {shape: decode_demand(text) for shape, text in shapes.items()}
-    open_shapes = {
-        shape: match(demand, sites, config.aliases).candidates for shape, demand in demands.items()
-    }
+    matched: dict[str, list[Candidate]] = {}
+    open_shapes = set(shapes)
     heads = [await queue.heads(tx, shape, budget.free + _LOOK_AHEAD) for shape in shapes]
     chosen = []
     for head in heapq.merge(*heads, key=lambda head: head["turn"]):
         if not budget.free or not open_shapes:
             break
-        if head["shape"] not in open_shapes:
+        if (shape := head["shape"]) not in open_shapes:
             continue
-        demand, retry = demands[head["shape"]], Retry.decode(head["retry"])
-        candidates = _open_to(open_shapes[head["shape"]], retry)
+        try:
+            demand, retry = decode_demand(shapes[shape]), Retry.decode(head["retry"])
+        except msgspec.DecodeError as error:
+            job = await book.load_one(head["job_id"])
+            _set_aside(book, job, f"Its rows cannot be read: {error}.")
+            continue
+        if shape not in matched:
+            matched[shape] = match(demand, sites, config.aliases).candidates
+        candidates = _open_to(matched[shape], retry)
         if placement := board.find(candidates, demand.nodes, retry):
             board.take(placement)
             chosen.append((head, demand, placement))
         else:
             board.reserve(candidates, demand.nodes)
             if not retry.refused_by:
-                del open_shapes[head["shape"]]  # the rest of its shape would not fit either
+                open_shapes.remove(shape)  # the rest of its shape would not fit either
     return chosen
+
+
+def _set_aside(book: Ledger, job: Job, cause: str) -> None:
+    """One bad job must not stop the queue, nor use up this claim's turn."""
+    ownership.condemn(book, job, cause)
+    book.tx.wake(Topic.QUEUE)
 
 
 def _open_to(candidates: list[Candidate], retry: Retry) -> list[Candidate]:

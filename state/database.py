@@ -18,6 +18,7 @@ T = TypeVar("T")
 _MAX_BATCH = 200
 _MAX_PARAMETERS = 500
 _MAX_TEXT = 4000
+_MAX_NAME = 500  # PostgreSQL indexes at most some 2,700 bytes
 
 
 class Topic(StrEnum):
@@ -167,9 +168,14 @@ async def run_batch(tx: Transaction, operations: list[Operation]) -> list[Result
     return results
 
 
-def storable(text: str) -> str:
+def storable(text: str, limit: int | None = _MAX_TEXT) -> str:
     """Outside text, bounded and without what a database refuses: NUL and stray bytes."""
-    return text[:_MAX_TEXT].replace("\0", "").encode(errors="replace").decode()
+    return text[:limit].replace("\0", "").encode(errors="replace").decode()
+
+
+def storable_name(text: str) -> str:
+    """Likewise, for what is indexed and looked up."""
+    return storable(text, _MAX_NAME)
 
 
 def _chunks(values: Sequence[T]) -> Iterator[Sequence[T]]:

@@ -7,12 +7,15 @@ from msgspec import Struct
 from stoker.errors import SpecError
 from stoker.spec.query import Query
 from stoker.spec.status import Status
-from stoker.state.database import Row, Transaction, storable
+from stoker.state.database import Row, Transaction, storable_name
 from stoker.state.rows import MAX_JOB_ID
 
 UNFINISHED = ", ".join(f"'{status}'" for status in Status if not status.is_terminal())
 
-_IS_UNFINISHED = f"schedule_state <> 'DONE' AND jobs.status IN ({UNFINISHED})"
+# A subquery, or SQLite walks all of a user's jobs by that index in place of the few open ones.
+_IS_UNFINISHED = (
+    f"id IN (SELECT id FROM jobs WHERE schedule_state <> 'DONE' AND status IN ({UNFINISHED}))"
+)
 _OVER_TASKS = "(SELECT {} FROM tasks WHERE job_id = jobs.id)"
 _SORT_KEYS = {
     alias: column
@@ -59,7 +62,7 @@ async def page(tx: Transaction, query: Query, user_hash: str) -> Page:
         raise SpecError(f"Cannot sort by {query.sort_by!r}. Use one of: {', '.join(_SORT_KEYS)}.")
     if query.page < 1 or (query.limit is not None and query.limit < 1):
         raise SpecError("`limit` and `page` start at 1.")
-    user = None if query.all_users else storable(user_hash)
+    user = None if query.all_users else storable_name(user_hash)
     where = _filters(query)
     is_narrowed = bool(where)
     if user is not None:
@@ -91,7 +94,7 @@ async def status_counts(tx: Transaction, user_hash: str | None = None) -> dict[S
 
 async def unfinished_ids(tx: Transaction, user_hash: str | None) -> list[int]:
     rows = await tx.rows(f"SELECT id, user_hash FROM jobs WHERE {_IS_UNFINISHED} ORDER BY id")
-    return [row[0] for row in rows if user_hash is None or row[1] == storable(user_hash)]
+    return [row[0] for row in rows if user_hash is None or row[1] == storable_name(user_hash)]
 
 
 async def has_open_jobs(tx: Transaction) -> bool:
@@ -108,7 +111,7 @@ async def unsettled_among(tx: Transaction, job_ids: Sequence[int]) -> list[int]:
 
 async def named(tx: Transaction, name: str) -> tuple[list[int], int | None]:
     """The unfinished jobs of that name, newest first; and the newest of all."""
-    name = storable(name)
+    name = storable_name(name)
     sql = f"SELECT id FROM jobs WHERE name = ? AND {_IS_UNFINISHED} ORDER BY id DESC"
     return await tx.column(sql, name), await tx.value(
         "SELECT max(id) FROM jobs WHERE name = ?", name
@@ -117,7 +120,7 @@ async def named(tx: Transaction, name: str) -> tuple[list[int], int | None]:
 
 async def newest(tx: Transaction, user_hash: str) -> int | None:
     sql = "SELECT max(id) FROM jobs WHERE user_hash = ?"
-    found: int | None = await tx.value(sql, storable(user_hash))
+    found: int | None = await tx.value(sql, storable_name(user_hash))
     return found
 
 
@@ -154,7 +157,7 @@ def _filters(query: Query) -> _Where:
 
 
 def _containing(text: str) -> str:
-    escaped = "".join(f"!{char}" if char in "!%_" else char for char in storable(text))
+    escaped = "".join(f"!{char}" if char in "!%_" else char for char in storable_name(text))
     return f"%{escaped}%"
 
 
@@ -172,8 +175,8 @@ async def _count_jobs(tx: Transaction, user_hash: str | None) -> int:
 
 async def _count_tasks(tx: Transaction, where: _Where) -> dict[Status, int]:
     rows = await tx.rows(
-        "SELECT tasks.status, count(*) FROM jobs JOIN tasks ON tasks.job_id = jobs.id"
-        f" WHERE {where} GROUP BY tasks.status",
+        f"SELECT status, count(*) FROM tasks WHERE job_id IN (SELECT id FROM jobs WHERE {where})"
+        " GROUP BY status",
         *where.args,
     )
     return _by_status(rows)

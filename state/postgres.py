@@ -19,6 +19,7 @@ _CHANNEL = "stoker"
 _WRITE_LOCK = 0x73746F6B  # "stok"; advisory locks are per database
 _CONNECT_TIMEOUT = 10
 _COMMAND_TIMEOUT = 60
+_RELISTEN_SECONDS = 1
 # The server ends the session of a process that was suspended while it held the write lock.
 _SESSION = {"application_name": "stoker", "idle_in_transaction_session_timeout": "30s"}
 
@@ -30,6 +31,7 @@ _OUTAGES = (
     asyncpg.OperatorInterventionError,
     asyncpg.InsufficientResourcesError,
     asyncpg.IdleInTransactionSessionTimeoutError,
+    asyncpg.LockNotAvailableError,  # the server's own `lock_timeout`
     asyncpg.ReadOnlySQLTransactionError,  # a standby that has yet to be promoted
 )
 
@@ -66,6 +68,7 @@ class _Session:
         self._on_wake = on_wake
         self._connection: asyncpg.Connection[asyncpg.Record] | None = None
         self._turn = asyncio.Lock()
+        self.ended = asyncio.Event()  # a connection has closed, at either end's wish
 
     @asynccontextmanager
     async def transaction(self, begin: str) -> AsyncIterator[_Transaction]:
@@ -100,9 +103,14 @@ class _Session:
     async def _begin(self, begin: str) -> "asyncpg.Connection[asyncpg.Record]":
         if self._connection is None or self._connection.is_closed():
             self._connection = await self._connect()
+            self._connection.add_termination_listener(lambda _: self.ended.set())
             if self._on_wake:
                 await self._connection.add_listener(_CHANNEL, self._on_wake)
-        await self._connection.execute(begin)
+        try:
+            await self._connection.execute(begin)
+        except asyncpg.PostgresError:
+            self.close()  # or it would stay in a failed transaction
+            raise
         return self._connection
 
     async def _connect(self) -> "asyncpg.Connection[asyncpg.Record]":
@@ -132,10 +140,12 @@ class PostgresDatabase(Database):
         self._listeners: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)
         self._reads = _Session(url, self._on_wake)
         self._writes = _Session(url)
+        self._relistening: asyncio.Task[None] | None = None
 
     @contextmanager
     def listen(self, topic: Topic, callback: Callable[[], None]) -> Iterator[None]:
         self._listeners[topic].append(callback)
+        self._relistening = self._relistening or asyncio.create_task(self._relisten())
         try:
             yield
         finally:
@@ -144,6 +154,20 @@ class PostgresDatabase(Database):
     def _on_wake(self, _connection: object, _pid: int, _channel: str, topic: str) -> None:
         for callback in list(self._listeners[topic]):
             callback()
+
+    async def _relisten(self) -> None:
+        """Wake-ups end with their connection. Open another, and assume that some were missed."""
+        while True:
+            await self._reads.ended.wait()
+            self._reads.ended.clear()
+            try:
+                await self._read(lambda tx: tx.value("SELECT 1"))
+            except StoreError:
+                await asyncio.sleep(_RELISTEN_SECONDS)
+                self._reads.ended.set()
+            else:
+                for callback in [each for some in self._listeners.values() for each in some]:
+                    callback()
 
     async def _read(self, operation: Operation) -> Any:
         async with self._reads.transaction("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY") as tx:
@@ -158,6 +182,9 @@ class PostgresDatabase(Database):
         return results
 
     async def _close(self) -> None:
+        if self._relistening:
+            self._relistening.cancel()
+            await asyncio.wait([self._relistening])
         self._reads.close()
         self._writes.close()
 

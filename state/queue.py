@@ -81,6 +81,8 @@ def start_attempt(
     # All is checked before anything changes, so that a bad job can be set aside whole.
     if task.status not in (Status.PENDING, Status.RECOVERING) or job.driven_attempt:
         raise IllegalTransitionError(f"a {task.status} task is in the queue")
+    if [each for each in job.tasks if each.turn is not None] != [job.current_task]:
+        raise IllegalTransitionError("a task is in the queue out of its turn")
     book.move_job(job, ScheduleState.LAUNCHING)
     take(job, owner)
     task.turn = None

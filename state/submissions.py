@@ -8,7 +8,7 @@ from msgspec import Struct
 from stoker.host.user import User
 from stoker.spec.status import ScheduleState, Status
 from stoker.state import meta
-from stoker.state.database import Transaction, storable
+from stoker.state.database import Transaction, storable, storable_name
 from stoker.state.ledger import Ledger
 from stoker.state.lifecycle import end_task, settle
 from stoker.state.rows import Job, TaskRow
@@ -95,11 +95,11 @@ async def sealed(tx: Transaction, submission_id: int) -> bytes:
 async def _new_jobs(book: Ledger, name: str, user: User, workspace: str, count: int) -> list[Job]:
     last = int(await meta.get(book.tx, meta.LAST_JOB_ID) or 0)
     await meta.put(book.tx, meta.LAST_JOB_ID, str(last + count))
-    texts = storable(name), storable(user.name), storable(user.hash), storable(workspace)
+    texts = storable_name(name), storable(user.name), storable_name(user.hash), storable(workspace)
     await book.tx.execute(
         "INSERT INTO job_counts (user_hash, jobs) VALUES (?, ?)"
         " ON CONFLICT (user_hash) DO UPDATE SET jobs = job_counts.jobs + excluded.jobs",
-        storable(user.hash),
+        storable_name(user.hash),
         count,
     )
     jobs = [Job(last + 1 + rank, *texts, book.now) for rank in range(count)]
@@ -120,7 +120,8 @@ async def _fill(book: Ledger, jobs: list[Job], submission: Submission, key: str 
             else:
                 book.note(job, "Submitted.", task_id)
             row = job.tasks[task_id]
-            row.name, row.requested, row.shape = task.name, task.requested, shapes[task_id]
+            row.name, row.requested = storable_name(task.name), storable(task.requested)
+            row.shape = shapes[task_id]
             row.has_callback, row.max_wait = task.has_callback, task.max_wait
         settle(book, job)
 
@@ -136,7 +137,7 @@ async def _store(
         None if key is None else _scoped(submission.user, key),
         count,
         submission.entrypoint and storable(submission.entrypoint),
-        submission.user_yaml,
+        storable(submission.user_yaml, limit=None),
         submission.summary,
         submission.sealed,
     )

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-pytest_plugins = ["tests.support.installation"]
+pytest_plugins = ["tests.support.installation", "tests.support.stores"]
 
 TESTBED_VARIABLES = {
     "postgres": "STOKER_TEST_POSTGRES_URL",

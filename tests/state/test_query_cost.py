@@ -1,0 +1,99 @@
+"""What runs all day must cost the same however many jobs have finished."""
+
+import pytest
+
+from stoker.client import reading
+from stoker.scheduler.claim import Claimant, claim
+from stoker.scheduler.gate import Budget
+from stoker.spec.query import Query
+from stoker.spec.status import Status
+from stoker.state import cleanups, failures, listing, outbox, ownership, queue, submissions
+from stoker.state.rows import ATTEMPTS, AttemptRow
+from tests.support.stores import ADA, demand
+
+FINISHED = 3000
+
+
+def hot_paths(desk):
+    claimant, now = Claimant("one", "abc", desk.config), desk.now
+    view = reading.View(desk.store.home, desk.config, now, True)
+
+    def page(**fields):
+        return lambda tx: reading.queue_page(tx, Query(limit=3, **fields), ADA.hash, view)
+
+    return {
+        "claim": lambda tx: claim(tx, claimant, Budget(8, ()), now),
+        "owners": ownership.owners,
+        "cancels": lambda tx: ownership.being_cancelled(tx, "one"),
+        "audit": failures.contradictions,
+        "condemned": failures.condemned,
+        "clean-ups": cleanups.schedule,
+        "callbacks": outbox.jobs_with_deliveries,
+        "reservations": lambda tx: submissions.unfilled(tx, now),
+        "deadlines": lambda tx: queue.overdue(tx, now),
+        "pending": queue.pending_by_infra,
+        "open jobs": listing.has_open_jobs,
+        "cancel --all": lambda tx: listing.unfinished_ids(tx, ADA.hash),
+        "cancel --name": lambda tx: listing.named(tx, "job"),
+        "newest": lambda tx: listing.newest(tx, ADA.hash),
+        "queue": page(),
+        "queue --all-users": page(all_users=True),
+        "queue --skip-finished": page(skip_finished=True),
+        "queue --skip-finished --all-users": page(skip_finished=True, all_users=True),
+        "queue --status RUNNING": page(statuses=(Status.RUNNING,)),
+        "queue ID": page(job_ids=(5,)),
+    }
+
+
+async def sqlite_work(tx, operation):
+    """Steps of its virtual machine. A plan's `SEARCH` may still walk every job of one user."""
+    connection, steps, statements = tx._connection, [], []
+    connection.set_progress_handler(lambda: steps.append(1), 1)
+    connection.set_trace_callback(statements.append)
+    await operation(tx)
+    connection.set_progress_handler(None, 1)
+    connection.set_trace_callback(None)
+    plans = [(s, await tx.rows(f"EXPLAIN QUERY PLAN {s}")) for s in statements]
+    return len(steps), "\n".join(f"{s[:200]}: {[row[3] for row in plan]}" for s, plan in plans)
+
+
+async def postgres_work(tx, operation):
+    """Rows fetched from tables and indexes."""
+    sql = (
+        "SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class"
+        " WHERE relnamespace = 'public'::regnamespace"
+    )
+    before = await tx.value(sql)
+    await operation(tx)
+    return int(await tx.value(sql) - before), ""
+
+
+@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+async def test_sqlite_reads_no_finished_jobs_on_hot_or_idle_paths(desk):
+    await check(desk, sqlite_work)
+
+
+@pytest.mark.testbed("postgres")
+@pytest.mark.parametrize("database_url", ["postgres"], indirect=True)
+async def test_postgres_reads_no_finished_jobs_on_hot_or_idle_paths(desk):
+    await check(desk, postgres_work, "VACUUM ANALYZE")  # as autovacuum would have
+
+
+async def check(desk, work, maintenance=None):
+    ids = await desk.submit(None, count=FINISHED)
+    ended = {"status": "SUCCEEDED", "custodian": None}
+    attempts = [
+        ATTEMPTS.values(AttemptRow(id_, 0, 1, f"key{id_}", "local", "{}", "{}", 0, **ended))
+        for id_ in ids
+    ]
+    await desk.write(lambda tx: tx.execute_many(ATTEMPTS.insert, attempts))
+    await desk.running()
+    await desk.submit(demand(cpus=2), count=2)
+    if maintenance:
+        await desk.store.database._writes._connection.execute(maintenance)
+
+    costs = {name: await desk.write(work, path) for name, path in hot_paths(desk).items()}
+
+    assert costs["claim"][0] > 0
+    costly = [f"{name}: {cost}\n{plan}" for name, (cost, plan) in costs.items() if cost >= FINISHED]
+    assert not costly, "\n\n".join(costly)
