@@ -28,6 +28,7 @@ from stoker.backends.ssh.settings import SshSettings
 from stoker.backends.ssh.survey import HostSurvey
 
 _REFRESH_SECONDS = 10
+_REACH_SECONDS = 10
 
 
 class SshBackend(RemoteBackend):
@@ -124,8 +125,9 @@ class SshBackend(RemoteBackend):
         await self._pool.close()
 
     async def _identify(self, host: str) -> Identity:
-        """With half the usual patience, since a job that has not started can go elsewhere."""
-        shell, seconds = self._pool.shell(host), self._settings.timeout / 2
+        """With less patience than usual, since a job that has not started can go elsewhere."""
+        shell = self._pool.shell(host)
+        seconds = max(shell.patience / 2, min(shell.patience, _REACH_SECONDS))
         try:
             async with asyncio.timeout(seconds):
                 return await identify(shell, self._settings.folder)

@@ -75,7 +75,8 @@ class Dialer:
             ) from None
         jumps = route[:-1] or (tuple(str(options.tunnel).split(",")) if options.tunnel else ())
         tunnel = await self._jump(jumps, depth + 1) if jumps else None
-        limit = options.connect_timeout or self._patience / 2
+        # Short of the caller's own limit, so that it learns which hop was silent.
+        limit = options.connect_timeout or self._patience * 3 / 4
         try:
             async with asyncio.timeout(limit):
                 return await _handshake(arguments, tunnel)

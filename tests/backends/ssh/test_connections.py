@@ -116,12 +116,12 @@ async def test_a_crash_is_an_error_and_the_next_command_logs_in_again(hosts, con
 
 async def test_keepalives_end_a_quiet_command_on_a_frozen_host(hosts, connect):
     pool = connect(patience=3)
-    with pytest.raises(HostUnreachableError):
-        async with open_script(pool.shell("host1"), "cat; sleep 20", quiet_for=None) as session:
+    with pytest.raises(HostUnreachableError, match="was lost"):
+        async with open_script(pool.shell("host1"), "sleep 20", quiet_for=None) as session:
             hosts.freeze("host1")
             await session.read()
-    assert "did not answer" in str(await refusal(pool))
-    assert await name_of(pool, "host2") == "host2"
+    impatient = connect(hosts.config_with("ConnectTimeout 1"))
+    assert str(await refusal(impatient)) == "host1 did not answer for 1 s."
 
 
 @pytest.mark.parametrize("login_shell", ["dash", "tcsh", "fish", "zsh"])

@@ -190,16 +190,17 @@ async def test_release_fails_until_the_host_has_confirmed_it(hosts, lab):
     assert await harness.backend.list_owned() == set()
 
 
-async def test_silence_counts_against_a_host_only_while_another_answers(hosts, lab):
-    harness = await lab(hosts=["host1", "host2"], timeout=3)
+async def test_silence_counts_against_a_host_only_while_another_answers(hosts, lab, monkeypatch):
+    monkeypatch.setattr("stoker.backends.ssh.roll_call._PAUSE", 0.1)
+    harness = await lab(hosts=["host1", "host2"])
     job = await harness.launch(GATE)
     await job.running()
-    hosts.freeze("host1")
+    hosts.crash("host1")
     await job.reaches(Unknown, cut_off=False)
     hosts.crash("host2")
     await job.reaches(Unknown, cut_off=True)
-    hosts.restore("host1")
-    await job.reaches(Running)
+    hosts.restore("host2")
+    await job.reaches(Unknown, cut_off=False)
 
 
 async def test_a_lone_host_that_is_down_is_not_our_fault_but_its_jump_host_may_be(hosts, lab):

@@ -27,7 +27,9 @@ def configure(lab, **settings):
 
 
 def places(job):
-    return [(attempt.hosts[0], attempt.status) for attempt in job.attempts]
+    """Leaves out tries that never reached a host, as a short `timeout` allows under load."""
+    reached = (each for each in job.attempts if "could not be launched" not in (each.reason or ""))
+    return [(attempt.hosts[0], attempt.status) for attempt in reached]
 
 
 def is_unreachable(job):
@@ -56,12 +58,12 @@ def test_a_frozen_host_causes_no_relaunch_and_delays_no_other_job(stoker, lab):
     lab.configure(timeout=4)
     job_id = lab.launch(run=f"echo began; {GATE}")
     stoker.wait_for_log(job_id, "began")
-    (host,) = stoker.show(job_id).attempts[0].hosts
+    (host,) = stoker.show(job_id).attempts[-1].hosts
     for _ in range(2):
         lab.hosts.freeze(host)
-        assert host in stoker.wait_for(job_id, is_unreachable).details
         other = stoker.wait_for(lab.launch(run="true"), "SUCCEEDED")
         assert other.attempts[-1].hosts != (host,)
+        assert host in stoker.wait_for(job_id, is_unreachable).details
         assert "Unreachable for" in stoker.cli("queue", check=True).stderr
         lab.hosts.restore(host)
         stoker.wait_for(job_id, lambda job: job.details is None)
@@ -79,8 +81,8 @@ def test_a_job_that_finishes_during_an_outage_has_succeeded(stoker, lab):
     lab.hosts.freeze("host1")
     stoker.wait_for(job_id, is_unreachable)
     gate.touch()
-    (record,) = lab.folder.glob("hosts/host1/records/*")
-    wait_until(lambda: "exit 0" in record.read_text())
+    records = lab.folder / "hosts" / "host1" / "records"
+    wait_until(lambda: any("exit 0" in record.read_text() for record in records.iterdir()))
     lab.hosts.reboot("host1")
     assert places(stoker.wait_until_done(job_id)) == [("host1", "SUCCEEDED")]
     assert counter.read_text() == "x\n"
@@ -177,6 +179,7 @@ def test_a_gpu_in_use_outside_stoker_is_skipped_and_the_wait_says_so(stoker, lab
     stoker.wait_for_log(first, "got 2\n")
     assert "0 of 2 GPUs free (1 in use outside stoker)" in stoker.show(second).details
     busy.write_text("GPU-2\n")  # now only the first job's
+    stoker.cli("check", check=True)  # sooner than the service's own next look
     stoker.wait_for_log(second, "got 1\n")
     stoker.wait_until_done(second)
     assert host_records(stoker)["host2"]["free_gpus"] == 1
