@@ -49,8 +49,8 @@ def _until_adopted(rig: Rig, dead_pids: list[int]) -> float:
         def all_owned() -> bool:
             sql = "SELECT owner, count(*) FROM jobs WHERE owner IS NOT NULL GROUP BY owner"
             owners = database.execute(sql).fetchall()
-            return JOBS == sum(
-                n for owner, n in owners if int(owner.split("@")[0]) not in dead_pids
+            return (
+                sum(n for owner, n in owners if int(owner.split("@")[0]) not in dead_pids) == JOBS
             )
 
         until(all_owned, pause=0.01)
