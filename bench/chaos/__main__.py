@@ -1,0 +1,63 @@
+"""`python -m bench.chaos`."""
+
+import asyncio
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from bench.chaos.run import Options, Report, Run
+
+_EXAMPLES = 5
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--seed", default=1, help="Fixes the jobs and the draws of faults, but not timing.")
+@click.option("--jobs", type=click.IntRange(1), default=2000)
+@click.option("--faults", type=click.IntRange(1), default=1000, help="SIGKILLs and SIGSTOPs.")
+@click.option("--database", metavar="URL", help="An empty PostgreSQL database, for SQLite's place.")
+@click.option(
+    "--without",
+    type=click.Choice(["adoption", "start-marker"]),
+    help="Switch a safeguard off, to see the run fail.",
+)
+@click.option("--patience", default=90.0, help="Give up after so many seconds with no progress.")
+@click.option("--json", "as_json", is_flag=True, help="Print the whole report as JSON.")
+def main(as_json: bool, **options: Any) -> None:
+    """Kill and suspend stoker's processes while jobs run, and judge the result.
+
+    Exits with 1, and keeps its scratch folder, if anything was lost, doubled, wrong or left over.
+    """
+    folder = Path(tempfile.mkdtemp(prefix="stoker-chaos-")).resolve()
+    report = asyncio.run(Run(Options(**options), folder).carry_out())
+    click.echo(msgspec.json.encode(report) if as_json else _in_words(report))
+    if report.stalled or any(msgspec.structs.astuple(report.verdict)):
+        sys.exit(f"FAILED. The home, logs and marks are in {folder}")
+    shutil.rmtree(folder)
+
+
+def _in_words(report: Report) -> str:
+    lines = [
+        f"{report.accepted} jobs ({report.pipelines} pipelines, {report.cancels} sent a cancel) "
+        f"in {report.seconds} s{', and then it stalled' if report.stalled else ''}",
+        f"{report.scripts_started} scripts started; tasks: {_listed(report.tasks)}",
+        f"{sum(report.signals.values())} signals: {_listed(report.signals)}",
+        f"{report.signals_to_busy_controllers} hit a controller that held jobs; "
+        f"everything was hit at once {report.all_at_once} times; "
+        f"{report.repeated_requests} requests were repeated",
+    ]
+    for name, findings in msgspec.structs.asdict(report.verdict).items():
+        lines.append(f"{len(findings):6} {name.replace('_', ' ')}")
+        lines += [f"         {finding}" for finding in findings[:_EXAMPLES]]
+    return "\n".join(lines)
+
+
+def _listed(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.items())
+
+
+main()

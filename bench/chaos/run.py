@@ -1,0 +1,215 @@
+"""One run: a scratch home, jobs released in step with the faults, and the evidence."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import yaml
+from msgspec import Struct
+
+from bench.chaos import leftovers
+from bench.chaos.faults import HEARTBEAT_TIMEOUT, Faults
+from bench.chaos.judge import Shown, Verdict, judge
+from bench.chaos.users import Users
+from bench.chaos.workload import plan_jobs, read_marks
+from stoker.backends.sim.control import SimControl
+from stoker.client.connect import connect
+from stoker.client.interface import Client
+from stoker.client.records import ServiceStatus
+from stoker.spec.query import Query
+
+_SUBMITTERS = 2
+_MAX_OPEN_TASKS = 100  # past these, faults wait, or they would be spent on a queue that only grows
+_MAX_BACKLOG = 30
+_LOOK_SECONDS = 0.1
+_EXIT_SECONDS = 15
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    seed: int
+    jobs: int
+    faults: int
+    database: str | None
+    without: str | None
+    patience: float
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    seconds: float
+    stalled: bool
+    accepted: int
+    cancels: int
+    pipelines: int
+    scripts_started: int
+    repeated_requests: int
+    tasks: dict[str, int]  # by final status
+    signals: dict[str, int]
+    signals_to_busy_controllers: int
+    all_at_once: int
+    verdict: Verdict
+
+
+class Run:
+    def __init__(self, options: Options, folder: Path) -> None:
+        self._options = options
+        self._home = folder / "home"
+        self._marks = folder / "marks" / "all"
+        self._plan = plan_jobs(options.seed, options.jobs)
+        self._users = Users(self._marks, folder / "submitters.log")
+        self._faults = Faults(options.seed)
+        self._progress: object = None
+        self._progress_at = self._asked_at = time.monotonic()
+
+    async def carry_out(self) -> Report:
+        self._prepare()
+        began = time.monotonic()
+        try:
+            async with connect() as client:
+                finished = await self._with_submitters(client)
+                return await self._report(client, time.monotonic() - began, stalled=not finished)
+        finally:
+            self._kill_what_is_left()
+
+    def _prepare(self) -> None:
+        self._marks.parent.mkdir()
+        self._marks.touch()
+        self._home.mkdir(mode=0o700)
+        config = {
+            "infra": {"local": {"cpus": 32}, "sim": {}},
+            "heartbeat_timeout": HEARTBEAT_TIMEOUT,
+            "recovery_backoff": 0.1,
+            "stop_grace": 1,
+        }
+        if self._options.database:
+            config["database"] = self._options.database
+        (self._home / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+        os.environ["STOKER_HOME"] = str(self._home)
+        for name in ("STOKER_ENDPOINT", "PYTHONDONTWRITEBYTECODE"):
+            os.environ.pop(name, None)
+        if self._options.without:
+            paths = [str(Path(__file__).with_name("sabotage")), os.environ.get("PYTHONPATH")]
+            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+            os.environ["CHAOS_WITHOUT"] = self._options.without
+
+    async def _with_submitters(self, client: Client) -> bool:
+        """False if it stalled."""
+        keepers = [asyncio.create_task(self._users.keep_a_submitter()) for _ in range(_SUBMITTERS)]
+        try:
+            return await self._inflict(client) and await self._see_the_rest_through(client)
+        finally:
+            self._faults.resume_all()
+            for keeper in keepers:
+                keeper.cancel()
+            for keeper in keepers:
+                with suppress(asyncio.CancelledError):
+                    await keeper
+
+    async def _inflict(self, client: Client) -> bool:
+        options, users, released = self._options, self._users, 0
+        while (sent := self._faults.sent.total()) < options.faults:
+            status = await self._look(client)
+            if self._has_stalled(status):
+                return False
+            if _open_tasks(status) > _MAX_OPEN_TASKS or users.backlog > _MAX_BACKLOG:
+                await asyncio.sleep(_LOOK_SECONDS)
+                continue
+            is_idle = not (_open_tasks(status) or users.unanswered)
+            due = max(options.jobs * (sent + 1) // options.faults, released + is_idle)
+            for job in self._plan[released:due]:
+                users.launch(job)
+            released = due
+            await asyncio.sleep(self._faults.pause())
+            status = await client.status()
+            if _open_tasks(status) or released >= options.jobs:
+                self._faults.strike(status, users.processes)
+        for job in self._plan[released:]:
+            users.launch(job)
+        return True
+
+    async def _see_the_rest_through(self, client: Client) -> bool:
+        while True:
+            unanswered, status = self._users.unanswered, await self._look(client)
+            is_held = status.cleanups or any(each.jobs for each in status.controllers)
+            is_over = not (unanswered or _open_tasks(status) or is_held)
+            if is_over and all(task.is_done for task in await _queue(client)):
+                return True
+            if self._has_stalled(status):
+                return False
+            await asyncio.sleep(0.5 if is_over else _LOOK_SECONDS)
+
+    async def _look(self, client: Client) -> ServiceStatus:
+        """With every service process dead, only a user's next command starts another."""
+        status = await client.status()
+        if not (status.daemon_pid or status.controllers) and time.monotonic() > self._asked_at + 2:
+            self._asked_at = time.monotonic()
+            await client.queue(Query(skip_finished=True, limit=1))
+        return status
+
+    def _has_stalled(self, status: ServiceStatus) -> bool:
+        progress = status.status_counts, self._users.unanswered
+        if progress != self._progress:
+            self._progress, self._progress_at = progress, time.monotonic()
+        return time.monotonic() > self._progress_at + self._options.patience
+
+    async def _report(self, client: Client, seconds: float, *, stalled: bool) -> Report:
+        accepted, status = self._users.accepted, await client.status()
+        # Scripts must be gone as soon as their jobs are done; stoker's own, once it is stopped.
+        scripts = leftovers.describe(leftovers.scripts_of(self._marks))
+        marks = read_marks(self._marks)
+        verdict = judge(self._plan, accepted, await _queue(client), marks)
+        verdict.leftover_machines = [
+            *(f"{order.key} at sim" for order in SimControl(self._home / "backends").left()),
+            *(
+                f"{host.cpus - host.free_cpus:g} CPUs of {host.infra}"
+                for host in await client.hosts()
+                if host.free_cpus is not None and host.free_cpus != host.cpus
+            ),
+        ]
+        await client.stop()
+        await _until(lambda: not leftovers.processes_of(self._home), _EXIT_SECONDS)
+        own = leftovers.describe(leftovers.processes_of(self._home))
+        verdict.leftover_processes = sorted({*scripts, *own})
+        jobs, faults = [job for job in self._plan if job.name in accepted], self._faults
+        return Report(
+            seconds=round(seconds, 1),
+            stalled=stalled,
+            accepted=len(jobs),
+            cancels=sum(job.cancel_after is not None for job in jobs),
+            pipelines=sum(len(job.steps) > 1 for job in jobs),
+            scripts_started=sum(mark.code is None for mark in marks),
+            repeated_requests=self._users.repeats,
+            tasks={str(name): count for name, count in status.status_counts.items() if count},
+            signals={f"{name} {role}": n for (name, role), n in sorted(faults.sent.items())},
+            signals_to_busy_controllers=faults.on_busy_controllers,
+            all_at_once=faults.all_at_once,
+            verdict=verdict,
+        )
+
+    def _kill_what_is_left(self) -> None:
+        while left := leftovers.processes_of(self._home) + leftovers.scripts_of(self._marks):
+            for process in left:
+                with suppress(psutil.Error):
+                    process.kill()
+
+
+def _open_tasks(status: ServiceStatus) -> int:
+    return sum(count for name, count in status.status_counts.items() if not name.is_terminal())
+
+
+async def _queue(client: Client) -> list[Shown]:
+    return [
+        Shown(
+            task.job_name, task.job_id, task.status, task.exit_code, task.schedule_state == "DONE"
+        )
+        for task in (await client.queue(Query())).records
+    ]
+
+
+async def _until(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(_LOOK_SECONDS)
