@@ -38,7 +38,7 @@ class LogReader:
         self._job_id = job_id
         self._selection = selection
         self._cursors: dict[str, Cursor] = {}
-        self._announced: set[str] = set()
+        self._begun: set[str] = set()
         self._finished: set[str] = set()
         self._news: str | None = None
         self._news_after = time.monotonic() + _QUIET_SECONDS
@@ -123,9 +123,9 @@ class LogReader:
             if row.key in self._finished:
                 continue
             is_whole = _is_collected(row)
-            if row.key not in self._announced and (len(job.attempts) > 1 or len(job.tasks) > 1):
-                self._announced.add(row.key)
+            if row.key not in self._begun and (len(job.attempts) > 1 or len(job.tasks) > 1):
                 yield LogNote(f"{_title(job, row)} on {row.infra}")
+            self._begun.add(row.key)
             async for item in self._cursor(row).read(is_last=is_last or is_whole):
                 yield item
             if is_whole:

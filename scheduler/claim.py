@@ -106,13 +106,16 @@ async def _choose(
         if shape not in matched:
             matched[shape] = match(demand, sites, config.aliases).candidates
         candidates = _open_to(matched[shape], retry)
-        if placement := board.find(candidates, demand.nodes, retry):
-            board.take(placement)
-            chosen.append((head, demand, placement))
-        else:
+        if (placement := board.find(candidates, demand.nodes, retry)) is None:
             board.reserve(candidates, demand.nodes)
-            if not retry.refused_by:
-                open_shapes.remove(shape)  # the rest of its shape would not fit either
+        else:
+            board.take(placement)  # its room is kept for it, even if it must wait for a slot
+            if budget.allows(placement.infra, placement.host):
+                budget.spend(placement.infra, placement.host)
+                chosen.append((head, demand, placement))
+                continue
+        if not retry.refused_by:
+            open_shapes.remove(shape)  # the rest of its shape would fare no better
     return chosen
 
 

@@ -37,7 +37,10 @@ class Board:
         self._reserved: set[tuple[str, str]] = set()
 
     def find(self, candidates: Sequence[Candidate], nodes: int, retry: Retry) -> Placement | None:
-        """The best placement there is room for. Where the last attempt ran counts above all."""
+        """The best placement there is room for. Where the last attempt ran counts above all.
+
+        A lack of launch slots steers it among an infra's hosts, but never to a lesser infra.
+        """
         fitting = (each for candidate in candidates for each in self._fits(candidate, nodes, retry))
         if retry.infra is None:
             return next(fitting, None)
@@ -47,8 +50,6 @@ class Board:
         self.pending[placement.infra] += 1
         for share in placement.shares:
             self.usage[placement.infra, share.host].update(_amounts(share))
-        if self._budget:
-            self._budget.spend(placement.infra, placement.host)
 
     def reserve(self, candidates: Sequence[Candidate], nodes: int) -> None:
         """Set aside one place where a blocked task will fit, so that later ones can't starve it.
@@ -74,15 +75,16 @@ class Board:
         if inventory is None or site.problem:
             return
         if inventory.max_pending is not None:
-            if self.pending[site.name] < inventory.max_pending and self._allows(site.name, None):
+            if self.pending[site.name] < inventory.max_pending:
                 names = (gpu.name for option in candidate.options for gpu in option.gpus)
                 yield Placement(candidate, gpu_name=next(names, None))
             return
-        options = [o for o in self._usable(candidate) if self._allows(site.name, o.host.name)]
+        options = self._usable(candidate)
         # Work without GPUs goes to hosts without them, and is otherwise spread.
         options.sort(
             key=lambda option: (
                 retry.dislike(site.name, option.host.name),
+                self._budget is not None and not self._budget.allows(site.name, option.host.name),
                 bool(option.host.gpus) and not candidate.need.gpus,
                 self._load(site.name, option),
             )
@@ -95,9 +97,6 @@ class Board:
         if inventory is None or inventory.max_pending is not None:
             return []
         return [option for option in candidate.options if not candidate.site.obstacle(option.host)]
-
-    def _allows(self, infra: str, host: str | None) -> bool:
-        return self._budget is None or self._budget.allows(infra, host)
 
     def _load(self, infra: str, option: Option) -> float:
         return self.usage[infra, option.host.name][CPUS] / option.host.cpus

@@ -68,3 +68,11 @@ def test_max_wait_ends_a_job_in_our_queue_or_the_providers(stoker):
         assert "`max_wait`" in job.details
     assert "0 of 1 CPUs free" in stoker.show(queued).details
     assert SimControl(stoker.home.backends).left() == []
+
+
+def test_a_burst_of_launches_does_not_spill_to_a_lesser_infra(stoker):
+    stoker.configure(infra={"local": {"cpus": 20}, "sim": {}}, launches_per_controller=4)
+    ids = stoker.launch(run="true", flags=["--num-jobs", 20])
+
+    assert stoker.cli("wait", *ids).returncode == 0
+    assert {task["infra"] for task in stoker.json("queue")} == {"local"}
