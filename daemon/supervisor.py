@@ -51,7 +51,7 @@ class Supervisor:
             started = await asyncio.to_thread(pid_file.start_missing, self._home, wanted, leaving)
             for process in started:
                 log.info("Started controller %d", process.pid)
-                self._members[process] = _Member(self._home, process, self.changed)
+                self._enrol(process)
         return 0
 
     def replace_outdated(self, versions: dict[str, str]) -> None:
@@ -63,6 +63,8 @@ class Supervisor:
 
     def kill_hung(self) -> None:
         """Uses no store, since the hung one may be holding its lock."""
+        with suppress(OSError):  # start-up may be waiting for that lock, with no roll taken yet
+            self._enrol_listed()
         for process, member in self._members.items():
             if member.judge.is_silent(self._settings.config.heartbeat_timeout):
                 log.warning("Controller %d is hung; killing it", process.pid)
@@ -76,9 +78,15 @@ class Supervisor:
     def _take_roll(self) -> None:
         for process in [process for process in self._members if not process.is_alive()]:
             self._count_death(process, self._members.pop(process))
+        self._enrol_listed()
+
+    def _enrol_listed(self) -> None:
         for process in pid_file.live_controllers(self._home):
-            if process not in self._members:
-                self._members[process] = _Member(self._home, process, self.changed)
+            self._enrol(process)
+
+    def _enrol(self, process: ProcessId) -> None:
+        if process not in self._members:
+            self._members[process] = _Member(self._home, process, self.changed)
 
     def _count_death(self, process: ProcessId, member: _Member) -> None:
         member.exit.cancel()

@@ -1,0 +1,157 @@
+"""Names the steps of each stoker process that has this folder on its PYTHONPATH, and dies at one.
+
+In the folder that CRASH_POINTS names:
+  trace   a line for each point reached, by any process; points count only while this exists
+  role    if not empty, the only kind of process whose points count
+  target  the point at which to die
+  suspend if present, it gets SIGSTOP there instead
+  fired   the module of the process that did
+  hold    `before` or `after`: a backend's `start` waits there, and touches `held`
+"""
+
+import asyncio
+import fcntl
+import os
+import signal
+import sys
+import threading
+from contextlib import aclosing, contextmanager, suppress
+from pathlib import Path
+
+from stoker.backends.observation import Absent, Exited, Lost
+from stoker.host import service_process
+from stoker.scheduler import handles, signals
+from stoker.state.database import Database
+from stoker.state.sqlite import SqliteDatabase
+
+FOLDER = Path(os.environ["CRASH_POINTS"])
+BACKEND_CALLS = ("acquire", "start", "stop", "save_checkpoint", "save_results", "release")
+ROLE = next((word for word in sys.orig_argv if word.startswith("stoker.")), "command")
+
+uncommitted = []
+
+
+def reach(step, *, once=False):
+    """`once` is for a step that several processes race to take, any number of times."""
+    with suppress(FileNotFoundError), open(FOLDER / "trace", "r+") as trace:
+        fcntl.flock(trace, fcntl.LOCK_EX)
+        earlier = sum(line.startswith(f"{step} #") for line in trace.readlines())
+        if (once and earlier) or (FOLDER / "role").read_text() not in ("", ROLE):
+            return
+        point = f"{step} #{earlier + 1}"
+        trace.write(f"{point}\n")
+        if point == (FOLDER / "target").read_text():
+            number = signal.SIGSTOP if (FOLDER / "suspend").exists() else signal.SIGKILL
+            (FOLDER / "firing").write_text(ROLE)
+            (FOLDER / "firing").replace(FOLDER / "fired")
+            trace.close()
+            signal.pthread_kill(threading.get_ident(), number)  # so this thread goes no further
+
+
+@contextmanager
+def around(step, *, once=False):
+    reach(f"before {step}", once=once)
+    try:
+        yield
+    finally:
+        reach(f"after {step}", once=once)
+
+
+def instrument_commits():
+    """`before` is inside the transaction. `after` comes ahead of the wake-up, which is lost too."""
+    write, wake = Database.write, SqliteDatabase._wake
+
+    def committed(entries):
+        for entry in entries:
+            with suppress(ValueError):
+                uncommitted.remove(entry)
+                reach(f"after {entry[0]}")
+
+    async def instrumented_write(self, operation, *args, **kwargs):
+        entry = f"commit of {operation.__name__}", object()
+
+        async def counted(tx):
+            changes = tx._connection.total_changes
+            result = await operation(tx, *args, **kwargs)
+            if tx._connection.total_changes != changes:
+                reach(f"before {entry[0]}")
+                uncommitted.append(entry)
+            return result
+
+        result = await write(self, counted)
+        committed([entry])
+        return result
+
+    def instrumented_wake(self, topic):
+        committed(list(uncommitted))
+        wake(self, topic)
+
+    Database.write, SqliteDatabase._wake = instrumented_write, instrumented_wake
+
+
+async def hold(side):
+    with suppress(FileNotFoundError):
+        while (FOLDER / "hold").read_text() == side:
+            (FOLDER / "held").touch()
+            await asyncio.sleep(0.02)
+
+
+def instrument_backends():
+    open_backend = handles.open_backend
+
+    def instrumented_call(name, call):
+        async def instrumented(*args):
+            if name == "start":
+                await hold("before")
+            with around(name):
+                result = await call(*args)
+            if name == "start":
+                await hold("after")
+            return result
+
+        return instrumented
+
+    def instrumented_observe(observe):
+        async def instrumented(attempt):
+            async with aclosing(observe(attempt)) as observations:
+                async for seen in observations:
+                    if isinstance(seen, Absent | Exited | Lost):  # those that are acted on
+                        reach(f"on seeing {type(seen).__name__}")
+                    yield seen
+
+        return instrumented
+
+    def instrumented_open(*args):
+        backend = open_backend(*args)
+        for name in BACKEND_CALLS:
+            setattr(backend, name, instrumented_call(name, getattr(backend, name)))
+        backend.observe = instrumented_observe(backend.observe)
+        return backend
+
+    handles.open_backend = instrumented_open
+
+
+def instrument_signal_files():
+    signals.send = around("sending a signal file")(signals.send)
+    signals.remove_tree = around("removing a signal file", once=True)(signals.remove_tree)
+
+
+def instrument_service_starts():
+    spawn = service_process.spawn
+
+    def instrumented_spawn(home, module):
+        with around(f"starting {module}", once=True):
+            return spawn(home, module)
+
+    service_process.spawn = instrumented_spawn
+
+
+instrument_commits()
+instrument_backends()
+instrument_signal_files()
+instrument_service_starts()
+
+if ROLE == "stoker.daemon":
+    from stoker.daemon import supervisor
+
+    supervisor._YOUNG_SECONDS = 0  # one death after another is no crash loop here
