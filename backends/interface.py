@@ -16,6 +16,9 @@ from stoker.backends.observation import Observation
 from stoker.errors import StokerError
 from stoker.spec.resources import ResourceSpec
 
+# A task's login for a private image.
+REGISTRY_VARIABLES = tuple(f"SKYPILOT_DOCKER_{part}" for part in ("USERNAME", "PASSWORD", "SERVER"))
+
 
 class BackendError(StokerError):
     """The call failed, and may work if repeated. Nothing is known of its effect."""
@@ -54,6 +57,8 @@ class Machines(Struct, frozen=True, omit_defaults=True):
     gpu_name: str | None = None  # where it does: the matching `Gpu.name` of the inventory
     config: dict[str, Any] = {}  # the task's; stored encrypted, so given to `acquire` alone
     volumes: dict[str, Any] = {}  # likewise
+    secrets: dict[str, str] = {}  # likewise: its `secrets`, and its REGISTRY_VARIABLES
+    keep_on_failure: float = 0  # likewise; seconds, for machines that give themselves up when idle
     stop_grace: float = 10  # seconds between TERM and KILL
     handle: str | None = None  # what `acquire` returned, once that has been stored
 

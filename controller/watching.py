@@ -14,7 +14,7 @@ from stoker.backends.interface import BackendError, HostUnreachableError, Reject
 from stoker.backends.observation import Absent, Exited, Lost, Observation, Pending, Running, Unknown
 from stoker.controller.copying import Copier
 from stoker.controller.run import Run
-from stoker.controller.workload import build_workload
+from stoker.controller.workload import build_workload, machine_secrets
 from stoker.scheduler.claim import other_places
 from stoker.scheduler.endings import ending_of, sentence
 from stoker.scheduler.recovery import Cause, Finish
@@ -67,7 +67,13 @@ class Watch:
 
     async def _acquire(self) -> Finish | None:
         run = self._run
-        machines = replace(run.attempt.machines, config=run.spec.config, volumes=run.spec.volumes)
+        machines = replace(
+            run.attempt.machines,
+            config=run.spec.config,
+            volumes=run.spec.volumes,
+            secrets=machine_secrets(run.spec),
+            keep_on_failure=run.spec.keep_on_failure or 0,
+        )
         self._acquiring = asyncio.create_task(run.backend.acquire(machines))
         try:
             handle = await asyncio.shield(self._acquiring)

@@ -1,11 +1,17 @@
 """What a backend is given to run."""
 
-from stoker.backends.interface import Attempt, Backend, Workload
+from stoker.backends.interface import REGISTRY_VARIABLES, Attempt, Backend, Workload
 from stoker.scheduler.demand import runs_in_callers_folder
 from stoker.scheduler.payload import Payload
 from stoker.scheduler.task_environment import script_environment
+from stoker.spec.task import TaskSpec
 from stoker.state.rows import AttemptRow, Job
 from stoker.state.store import Store
+
+
+def machine_secrets(task: TaskSpec) -> dict[str, str]:
+    login = {name: task.envs[name] for name in REGISTRY_VARIABLES if name in task.envs}
+    return {name: value or "" for name, value in (login | task.secrets).items()}
 
 
 def build_workload(

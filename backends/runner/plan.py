@@ -70,6 +70,7 @@ class Plan(Struct, frozen=True, kw_only=True):
             "task_sets_home": "HOME" in workload.env,
             "python_layer": not inline and self.shared_machine and bool(workload.setup),
             "startup": self.startup,
+            "image_shell": not self.shared_machine,
             "prelude": self.prelude,
             "image": self.image,
         }

@@ -20,10 +20,14 @@ load_account_startup() {
         declare -fx
         printf "\0"
     } >&9'
+    # An image's shell is no login shell, as /etc/profile would reorder the PATH that it has set.
+    local _flags=-lic
+    [[ ! $_image_shell ]] || _flags=-ic
     # A login profile usually reads .bashrc, but not if the account has none.
-    [[ -e ~/.bash_profile || -e ~/.bash_login || -e ~/.profile ]] || _report=". ~/.bashrc; $_report"
+    [[ $_image_shell || -e ~/.bash_profile || -e ~/.bash_login || -e ~/.profile ]] ||
+        _report=". ~/.bashrc; $_report"
     if IFS='' read -r -d '' -t 60 _text < <(
-        exec "$BASH" -lic "$_report" 9>&1 </dev/null >/dev/null 2>&1
+        exec "$BASH" "$_flags" "$_report" 9>&1 </dev/null >/dev/null 2>&1
     ); then
         _text=$'\n'$_text
         local _path=$PATH _entry

@@ -1,0 +1,1 @@
+"""Runs each rank in a pod of its own."""

@@ -1,0 +1,190 @@
+"""The backend for a Kubernetes cluster. docs/kubernetes.md describes it."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from importlib.util import find_spec
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from stoker.backends.interface import Attempt, BackendError, Finding, Machines, Workload
+from stoker.backends.inventory import Feature, Inventory
+from stoker.backends.keys import new_key
+from stoker.backends.kubernetes import checks
+from stoker.backends.kubernetes.api import Place, load_libraries
+from stoker.backends.kubernetes.manifest import pod_manifests
+from stoker.backends.kubernetes.namespace import Namespace
+from stoker.backends.kubernetes.nodes import hosts_of
+from stoker.backends.kubernetes.objects import KEY_LABEL, ROOT, Pod
+from stoker.backends.kubernetes.pod_shell import PodShell
+from stoker.backends.kubernetes.pod_status import disruption, end_of, out_of_memory, view_of_pod
+from stoker.backends.kubernetes.secrets import secrets_of, variables_from_secret
+from stoker.backends.kubernetes.settings import KubernetesSettings
+from stoker.backends.observation import Exited, Lost, Observation, Pending, Unknown
+from stoker.backends.remote.backend import MachinePendingError, RemoteBackend
+from stoker.backends.remote.node import Node
+from stoker.backends.remote.observer import ProviderView
+from stoker.backends.remote.shell import MachineGoneError, run_script
+from stoker.backends.remote.upload import all_of
+from stoker.errors import MissingExtraError
+from stoker.spec.status import AttemptStatus
+
+_FEATURES = frozenset(
+    {
+        *(Feature.DOCKER_IMAGE, Feature.ABSOLUTE_MOUNTS, Feature.VOLUMES),
+        *(Feature.LABELS, Feature.EPHEMERAL_STORAGE),
+    }
+)
+# Under cgroup v1 the kernel kills one process and spares the container, so the pod shows nothing.
+_OOM_KILLS = """
+for file in /sys/fs/cgroup/{memory.events,memory/memory.oom_control}; do
+    while read -r name count; do [[ $name != oom_kill || $count == 0 ]] || echo yes; done <"$file"
+done 2>/dev/null; :"""
+
+
+class _Handle(Struct, frozen=True):
+    place: Place  # so that `kubectl config use-context` does not make a running job seem gone
+    uids: tuple[str, ...]
+
+
+class KubernetesBackend(RemoteBackend):
+    Settings = KubernetesSettings
+
+    def __init__(
+        self, name: str, settings: KubernetesSettings, installation: str, folder: Path
+    ) -> None:
+        if find_spec("kubernetes_asyncio") is None:
+            raise MissingExtraError(f"The infra {name!r}", "kubernetes")
+        super().__init__(name, settings, installation, folder)
+        self._settings = settings
+        self._place: Place | None = None
+        self._namespaces: dict[Place, Namespace] = {}
+
+    async def check(self) -> list[Finding]:
+        found = []
+        try:
+            trial = Machines(new_key(self.installation))
+            pod = pod_manifests(trial, self._settings, self.installation, ())[0]
+            async for finding in checks.findings(await self._configured(), pod):
+                found.append(finding)
+        except BackendError as error:
+            found.append(Finding(False, str(error)))
+        return found
+
+    async def inventory(self) -> Inventory:
+        shapes = await (await self._configured()).shapes(max_age=0)
+        return Inventory(
+            hosts=hosts_of(shapes or {}),
+            features=_FEATURES,
+            config_keys=frozenset({"kubernetes.pod_config"}),
+            max_pending=self._settings.max_pending,
+            elastic=self._settings.autoscaled or not shapes,
+            ranks_share_a_host=True,
+        )
+
+    async def acquire(self, machines: Machines) -> str:
+        namespace, _ = await self._locate(machines)
+        shapes = list((await namespace.shapes() or {}).values())
+        if self._settings.autoscaled and not machines.resources.accelerator:
+            shapes = []  # today's nodes say nothing of how big one can be
+        first, *others = pod_manifests(machines, self._settings, self.installation, shapes)
+        head = await namespace.create_pod(first)
+        await all_of(map(namespace.create_secret, secrets_of(machines, head)))
+        pods = [head, *await all_of(map(namespace.create_pod, others))]
+        handle = _Handle(namespace.api.place, tuple(pod.metadata.uid for pod in pods))
+        return msgspec.json.encode(handle).decode()
+
+    async def release(self, machines: Machines) -> None:
+        namespace, _ = await self._locate(machines)
+        await namespace.remove(machines.key, machines.count)
+
+    async def list_owned(self) -> set[str]:
+        namespace = await self._configured()
+        pods, _ = await namespace.api.items("pods", Pod, labelSelector=namespace.watch.selector)
+        return {pod.key for pod in pods}
+
+    async def node(self, machines: Machines, rank: int) -> Node:
+        namespace, uids = await self._locate(machines)
+        pod = await namespace.pod(machines.key, rank, uids[rank])
+        match view_of_pod(pod):
+            case Pending(reason):
+                raise MachinePendingError(f"Pod {pod.name} is pending: {reason}")
+            case Lost(cause) | Exited(reason=cause):
+                raise MachineGoneError(cause)
+        shell = PodShell(namespace.api, pod)
+        return Node(shell=shell, root=ROOT, ip=pod.status.pod_ip, shared_machine=False)
+
+    async def start(self, attempt: Attempt, workload: Workload) -> None:
+        namespace, uids = await self._locate(attempt.machines)
+        delivered = variables_from_secret(await namespace.pod(attempt.machines.key, 0, uids[0]))
+        env = {name: value for name, value in workload.env.items() if name not in delivered}
+        await super().start(attempt, replace(workload, env=env))
+
+    async def watch_provider(self, attempt: Attempt) -> AsyncGenerator[ProviderView, None]:
+        while True:
+            try:
+                namespace, uids = await self._locate(attempt.machines)
+                break
+            except BackendError as error:
+                yield Unknown(str(error), cut_off=True)
+                await asyncio.sleep(5)
+        async with aclosing(namespace.views(attempt.machines.key, uids)) as views:
+            async for view in views:
+                yield view
+
+    async def confirm(self, attempt: Attempt, verdict: Exited | Lost) -> Observation:
+        # The records order an exit and a notice exactly, so a script that finished first stands.
+        finished = (AttemptStatus.SUCCEEDED, AttemptStatus.CANCELLED)
+        if isinstance(verdict, Exited) and verdict.status in finished:
+            return verdict
+        machines = attempt.machines
+        namespace, uids = await self._locate(machines)
+        # The watch may lag behind the signal that ended the script.
+        pods, _ = await namespace.api.items(
+            "pods", Pod, labelSelector=f"{KEY_LABEL}={machines.key}"
+        )
+        ends = list(filter(None, map(end_of, pods)))
+        if len(pods) < len(uids):
+            ends.append(Lost("one of its pods no longer exists"))
+        if isinstance(verdict, Lost):
+            return ends[0] if ends else verdict
+        has_no_record = verdict.status is AttemptStatus.FAILED_DRIVER
+        if ends and (has_no_record or machines.count > 1):  # a rank fails when its peer is taken
+            return ends[0]
+        for pod in pods:
+            if not disruption(pod) and await run_script(PodShell(namespace.api, pod), _OOM_KILLS):
+                status = AttemptStatus.FAILED if has_no_record else verdict.status
+                return replace(verdict, status=status, reason=out_of_memory(pod))
+        return verdict
+
+    def is_cut_off(self) -> bool:
+        # Only the cluster's word that a node is silent counts against an attempt. While it says
+        # that the pod runs, a failing `exec` is a fault on the way there.
+        return True
+
+    async def close(self) -> None:
+        await super().close()
+        await asyncio.gather(*(namespace.close() for namespace in self._namespaces.values()))
+
+    async def _locate(self, machines: Machines) -> tuple[Namespace, Sequence[str | None]]:
+        if machines.handle is None:
+            return await self._configured(), [None] * machines.count
+        handle = msgspec.json.decode(machines.handle, type=_Handle)
+        return self._namespace(handle.place), handle.uids
+
+    async def _configured(self) -> Namespace:
+        if self._place is None:
+            await load_libraries()
+            from stoker.backends.kubernetes.credentials import default_place
+
+            name = self.name.partition("/")[2]
+            self._place = await asyncio.to_thread(default_place, name, self._settings)
+        return self._namespace(self._place)
+
+    def _namespace(self, place: Place) -> Namespace:
+        if place not in self._namespaces:
+            self._namespaces[place] = Namespace(self._settings, self.installation, place)
+        return self._namespaces[place]

@@ -1,0 +1,72 @@
+"""What `stoker check` says of a cluster."""
+
+import re
+from collections.abc import AsyncIterator
+from typing import Any
+
+from stoker.backends.interface import BackendError, Finding
+from stoker.backends.kubernetes.api import Api
+from stoker.backends.kubernetes.namespace import Namespace
+from stoker.backends.kubernetes.nodes import Shape
+from stoker.backends.remote.upload import all_of
+
+_OLDEST = (1, 30)  # for an `exec` that can close stdin, and for scheduling gates
+_NEEDED = {
+    "pods": ("create", "get", "list", "watch", "patch", "delete"),
+    "pods/exec": ("create", "get"),
+    "secrets": ("create", "delete"),
+}
+
+
+async def findings(namespace: Namespace, trial_pod: dict[str, Any]) -> AsyncIterator[Finding]:
+    api = namespace.api
+    version = str((await api.call("GET", "/version", dict[str, Any])).get("gitVersion"))
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
+        yield Finding(False, f"Kubernetes {version} is too old. stoker needs 1.30 or later.")
+        return
+    context = f"context {api.place.context}" if api.place.context else "in-cluster"
+    yield Finding(True, f"Kubernetes {version} at {api.server} ({context})")
+
+    rights = [(verb, resource) for resource, verbs in _NEEDED.items() for verb in verbs]
+    allowed = await all_of(_may(api, *right) for right in rights)
+    if missing := [" ".join(r) for r, has in zip(rights, allowed, strict=True) if not has]:
+        yield Finding(
+            False,
+            f"In namespace {api.place.namespace} this account may not {', '.join(missing)}. "
+            "Bind it to the Role in docs/kubernetes.md, or set `namespace`.",
+        )
+        return
+    try:
+        await namespace.create_pod(trial_pod, dry_run=True)
+        yield Finding(True, f"namespace {api.place.namespace} accepts stoker's pods")
+    except BackendError as error:
+        advice = "Check `namespace`, `service_account` and `pod_config`."
+        yield Finding(False, f"A trial pod was not accepted. {str(error).rstrip('.')}. {advice}")
+    yield _nodes(await namespace.shapes())
+
+
+async def _may(api: Api, verb: str, path: str) -> bool:
+    resource, _, part = path.partition("/")
+    asked = {"namespace": api.place.namespace, "verb": verb, "resource": resource}
+    review = await api.call(
+        "POST",
+        "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews",
+        dict[str, Any],
+        {"spec": {"resourceAttributes": asked | {"subresource": part}}},
+    )
+    return bool(review["status"]["allowed"])
+
+
+def _nodes(shapes: dict[str, Shape] | None) -> Finding:
+    if shapes is None:
+        return Finding(True, "nodes cannot be listed, so a job that fits none is left pending")
+    if unnamed := [name for name, shape in shapes.items() if shape.gpus and not shape.gpu_label]:
+        return Finding(
+            False,
+            f"No label says what GPUs node {unnamed[0]} has, so only `accelerators: gpu` can use "
+            f"them. Run `kubectl label node {unnamed[0]} skypilot.co/accelerator=a100` with the "
+            "right model, or set `gpu_label`.",
+        )
+    usable = [shape for shape in shapes.values() if not shape.problem]
+    gpus = sum(shape.gpus for shape in usable)
+    return Finding(True, f"{len(usable)} of {len(shapes)} nodes take pods, with {gpus} GPUs")

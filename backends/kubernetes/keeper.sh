@@ -1,0 +1,40 @@
+# shellcheck shell=bash
+# The pod's first process: ROOT KEY GRACE. It runs no user code; the runner comes through `exec`.
+# On TERM it warns the job, and stays so that the last output and checkpoint can be fetched, until
+# stoker sends USR1 or the kubelet sends KILL.
+
+root=$1 key=$2 grace=$3
+
+nap() {
+    sleep "$1" &
+    wait $!
+}
+
+warn_runners() {
+    local record word pid ticks stat
+    for record in "$root"/records/*; do
+        names+=("${record##*/}")
+        while read -r word pid ticks _; do
+            # After a restart of the container the pid may be another's.
+            [[ $word == start ]] && read -ra stat <"/proc/$pid/stat" &&
+                [[ ${stat[21]} == "$ticks" ]] && kill -TERM "$pid"
+        done <"$record"
+    done 2>/dev/null
+}
+
+shopt -s nullglob
+trap 'taken=1' TERM INT HUP QUIT
+trap 'exit 0' USR1
+echo $$ >"$root/keeper"
+taken='' names=()
+until [[ $taken ]]; do nap 3600; done
+
+warn_runners
+((${#names[@]})) || exit 0
+trap '' TERM INT HUP QUIT
+nap "$grace"
+for program in "$root"/runner-*.sh; do
+    bash -p "$program" stop "$root" "$key" 0 "${names[@]}"
+done
+# A TERM that was not the kubelet's is followed by no KILL.
+nap 3600

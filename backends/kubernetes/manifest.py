@@ -1,0 +1,195 @@
+"""The pod that a rank runs in. No I/O."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from stoker.backends.interface import Machines, RejectedError
+from stoker.backends.kubernetes.nodes import AMD, NVIDIA, Shape, gpu_terms
+from stoker.backends.kubernetes.objects import (
+    CONTAINER,
+    GATE,
+    INSTALLATION_LABEL,
+    KEY_LABEL,
+    QUEUE_NOTE,
+    ROOT,
+    pod_name,
+)
+from stoker.backends.kubernetes.pod_config import overlay
+from stoker.backends.kubernetes.pod_shell import UID_VARIABLE
+from stoker.backends.kubernetes.secrets import check_secrets, registry_login, secret_names
+from stoker.backends.kubernetes.settings import DEFAULT_IMAGE, KubernetesSettings
+from stoker.backends.kubernetes.volumes import pod_volumes
+
+COLLECT_SECONDS = 60  # how long an evicted pod outlives its script's grace, to be copied from
+_NODE_SHARE = 0.75  # of a node's CPUs and memory that defaults take; its daemons need the rest
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
+
+def pod_manifests(
+    machines: Machines, settings: KubernetesSettings, installation: str, shapes: Sequence[Shape]
+) -> list[dict[str, Any]]:
+    """By rank. `shapes` are those of the cluster's nodes, where they are known."""
+    check_secrets(machines)
+    pod = overlay(_base(machines, settings, shapes), settings.pod_config, "pod_config")
+    own = (machines.config.get("kubernetes") or {}).get("pod_config") or {}
+    pod = overlay(pod, own, "config.kubernetes.pod_config")
+
+    # What follows is not the pod_config's to change.
+    metadata, spec = pod["metadata"], pod["spec"]
+    metadata["labels"] |= {INSTALLATION_LABEL: installation, KEY_LABEL: machines.key}
+    spec["restartPolicy"] = "OnFailure"
+    if spec["containers"][0].get("name") != CONTAINER:
+        raise RejectedError(f"In `pod_config`, the container {CONTAINER!r} must come first.")
+    arguments = [ROOT, machines.key, str(settings.eviction_grace)]
+    spec["containers"][0] |= {"command": [*_keeper(), *arguments], "args": []}
+    if not spec.get("serviceAccountName") and not spec.get("serviceAccount"):
+        spec.setdefault("automountServiceAccountToken", False)
+    if accelerator := machines.resources.accelerator:
+        _require(spec, gpu_terms(accelerator, machines.gpu_name, shapes, settings.gpu_label))
+    if machines.count > 1 and not spec.get("nodeName"):
+        kind = (machines.gpu_name or accelerator.name or "gpu") if accelerator else "cpu"
+        metadata["annotations"][QUEUE_NOTE] = kind
+        spec["schedulingGates"].append({"name": GATE})
+    metadata.pop("namespace", None)
+    return [
+        pod | {"metadata": metadata | {"name": pod_name(machines.key, rank)}}
+        for rank in range(machines.count)
+    ]
+
+
+def _base(
+    machines: Machines, settings: KubernetesSettings, shapes: Sequence[Shape]
+) -> dict[str, Any]:
+    volumes, mounts = pod_volumes(machines.volumes)
+    image = _image(machines, settings)
+    resources = _resources(machines, settings, shapes)
+    gpu_resources = [name for name in (NVIDIA, AMD) if name in resources["limits"]]
+    container = {
+        "name": CONTAINER,
+        "image": image,
+        "env": _variables(machines, image),
+        "resources": resources,
+        "volumeMounts": [
+            {"name": "stoker", "mountPath": ROOT},
+            {"name": "stoker-shm", "mountPath": "/dev/shm"},
+            *mounts,
+        ],
+    }
+    login = [{"name": secret_names(machines.key)[1]}] if registry_login(machines) else []
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {
+            "labels": {"app.kubernetes.io/managed-by": "stoker", **machines.resources.labels},
+            "annotations": {
+                "stoker/job": machines.label,
+                # Tidying up nodes is no reason to restart a job, or to drop its exit record.
+                "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+                "karpenter.sh/do-not-disrupt": "true",
+            },
+        },
+        "spec": {
+            "containers": [container],
+            "volumes": [
+                {"name": "stoker", "emptyDir": {}},
+                {"name": "stoker-shm", "emptyDir": {"medium": "Memory"}},
+                *volumes,
+            ],
+            "imagePullSecrets": login,
+            "serviceAccountName": settings.service_account,
+            "enableServiceLinks": False,
+            "terminationGracePeriodSeconds": settings.eviction_grace + COLLECT_SECONDS,
+            "tolerations": [
+                {"key": name, "operator": "Exists", "effect": "NoSchedule"}
+                for name in gpu_resources
+            ],
+            "schedulingGates": [],
+            "affinity": {"nodeAffinity": {}},
+        },
+    }
+
+
+def _image(machines: Machines, settings: KubernetesSettings) -> str:
+    image = machines.resources.image_id
+    if isinstance(image, dict):
+        image = image.get("docker")
+    return (image or settings.image).removeprefix("docker:")
+
+
+def _variables(machines: Machines, image: str) -> list[dict[str, Any]]:
+    variables: list[dict[str, Any]] = [
+        {"name": UID_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}
+    ]
+    if not machines.resources.accelerator:
+        # CUDA images ask for `all`, which would give a job without GPUs everyone else's.
+        variables.append({"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"})
+    elif image == DEFAULT_IMAGE:
+        # Where GKE mounts the driver. CUDA images set this themselves.
+        variables.append({"name": "LD_LIBRARY_PATH", "value": "/usr/local/nvidia/lib64"})
+    secret = secret_names(machines.key)[0]
+    return variables + [
+        {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": name}}}
+        for name in machines.secrets
+    ]
+
+
+def _resources(
+    machines: Machines, settings: KubernetesSettings, shapes: Sequence[Shape]
+) -> dict[str, dict[str, str]]:
+    asked = machines.resources
+    gpus = math.ceil(asked.accelerator.count) if asked.accelerator else 0
+    if gpus:
+        shapes = [s for s in shapes if s.gpus >= gpus and s.gpu_name == machines.gpu_name]
+    # A default must not make the pod too big for its share of any node that could take it.
+    parts = [(shape, _NODE_SHARE * (gpus / shape.gpus if gpus else 1)) for shape in shapes]
+    most_cpus = max((shape.cpus * part for shape, part in parts), default=math.inf)
+    most_memory = max((shape.memory_gb * part for shape, part in parts), default=math.inf)
+
+    cpus = asked.cpus.value if asked.cpus else min(gpus * settings.cpus_per_gpu or 1, most_cpus)
+    memory = min(
+        gpus * settings.memory_gb_per_gpu or cpus * settings.memory_gb_per_cpu, most_memory
+    )
+    if asked.memory_gb:
+        memory = asked.memory_gb.value
+    elif asked.memory_gb_per_cpu:
+        memory = cpus * asked.memory_gb_per_cpu
+    requests = {"cpu": f"{math.ceil(cpus * 1000)}m", "memory": f"{math.ceil(memory * 1024)}Mi"}
+    limits = {}
+    if asked.memory_gb_per_cpu or (asked.memory_gb and not asked.memory_gb.at_least):
+        limits["memory"] = requests["memory"]
+    if asked.ephemeral_storage_gb:
+        requests["ephemeral-storage"] = f"{asked.ephemeral_storage_gb}Gi"
+    if wanted := asked.accelerator:
+        is_amd = wanted.vendor == "amd" or (wanted.name or "").upper().startswith("MI")
+        limits[shapes[0].gpu_resource if shapes else AMD if is_amd else NVIDIA] = str(gpus)
+    return {"requests": requests, "limits": limits}
+
+
+def _require(spec: dict[str, Any], alternatives: list[list[dict[str, Any]]]) -> None:
+    """Terms are alternatives, so ours go into each of the pod_config's, not beside them."""
+    if not alternatives:
+        return
+    affinity = spec["affinity"]["nodeAffinity"]
+    try:
+        theirs = (affinity.get(_REQUIRED) or {}).get("nodeSelectorTerms") or [{}]
+        terms = [
+            term | {"matchExpressions": [*term.get("matchExpressions", ()), *needs]}
+            for term in theirs
+            for needs in alternatives
+        ]
+    except (AttributeError, TypeError):
+        raise RejectedError(
+            f"In `pod_config`, `{_REQUIRED}` must be a map with a list of `nodeSelectorTerms`."
+        ) from None
+    affinity[_REQUIRED] = {"nodeSelectorTerms": terms}
+
+
+@cache
+def _keeper() -> tuple[str, ...]:
+    lines = (files("stoker.backends.kubernetes") / "keeper.sh").read_text().splitlines()
+    script = "\n".join(line for line in lines if line and not line.lstrip().startswith("#"))
+    # The kubelet expands `$(NAME)` in a command, and turns `$$` into `$`.
+    return ("bash", "--norc", "-p", "-c", script.replace("$", "$$"), "stoker-keeper")

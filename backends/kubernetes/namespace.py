@@ -1,0 +1,201 @@
+"""One namespace of one cluster: making, watching and removing the pods of a job."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from stoker.backends.interface import BackendError, RejectedError
+from stoker.backends.kubernetes import gangs
+from stoker.backends.kubernetes.api import Api, ApiError, Place
+from stoker.backends.kubernetes.nodes import Shape, shape_of
+from stoker.backends.kubernetes.objects import (
+    ROOT,
+    ClusterNode,
+    Event,
+    Object,
+    Pod,
+    Why,
+    pod_name,
+)
+from stoker.backends.kubernetes.pod_shell import PodShell
+from stoker.backends.kubernetes.pod_status import disruption, is_being_created, view_of
+from stoker.backends.kubernetes.pod_watch import PodWatch
+from stoker.backends.kubernetes.secrets import secret_names
+from stoker.backends.kubernetes.settings import KubernetesSettings
+from stoker.backends.observation import Lost, Pending, Unknown
+from stoker.backends.remote.observer import ProviderView, Ready
+from stoker.backends.remote.shell import MachineGoneError, run_script
+from stoker.backends.remote.upload import all_of
+from stoker.host.watch import wait_for_wake
+from stoker.spec.durations import format_duration
+
+_SHAPES_SECONDS = 60
+_EVENTS_SECONDS = 10
+_REMOVAL_SECONDS = 30
+_THINK_SECONDS = 1  # between looks at what is in memory, while a job waits
+# A grace of 0 would drop the object without waiting for its processes to end.
+_SOON = {"gracePeriodSeconds": 1}
+# A 403 that passes by itself. A new namespace gets its default account a moment later.
+_PASSING = ("exceeded quota", "status unknown for quota", 'serviceaccount "default" not found')
+
+
+class Namespace:
+    def __init__(self, settings: KubernetesSettings, installation: str, place: Place) -> None:
+        self.api = Api(settings.kubeconfig, place)
+        self.watch = PodWatch(self.api, installation)
+        self._settings = settings
+        self._shapes: dict[str, Shape] | None = None
+        self._shapes_at = -math.inf
+        self._shapes_lock = asyncio.Lock()
+        self._warnings: dict[str, str] = {}  # by pod UID
+        self._warnings_at = -math.inf
+
+    async def shapes(self, max_age: float = _SHAPES_SECONDS) -> dict[str, Shape] | None:
+        """By node name. None if we may not list nodes."""
+        async with self._shapes_lock:
+            if time.monotonic() - self._shapes_at >= max_age:
+                try:
+                    nodes, _ = await self.api.items("/api/v1/nodes", ClusterNode)
+                    label = self._settings.gpu_label
+                    self._shapes = {node.metadata.name: shape_of(node, label) for node in nodes}
+                except ApiError as error:
+                    if error.status != 403:
+                        raise
+                    self._shapes = None
+                self._shapes_at = time.monotonic()
+        return self._shapes
+
+    async def create_pod(self, manifest: dict[str, Any], *, dry_run: bool = False) -> Pod:
+        """Or adopt the one of that name."""
+        query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
+        try:
+            return await self.api.call("POST", "pods", Pod, manifest, query)
+        except ApiError as error:
+            # A quota is checked before the name is, and counts the pod that is to be adopted.
+            may_exist = error.reason == "AlreadyExists" or "exceeded quota" in error.message
+            path = f"pods/{manifest['metadata']['name']}"
+            if may_exist and (pod := await self.api.find("GET", path, Pod)):
+                return pod
+            raise _refusal(error) from None
+
+    async def create_secret(self, manifest: dict[str, Any]) -> None:
+        try:
+            await self.api.call("POST", "secrets", Object, manifest)
+        except ApiError as error:
+            if error.reason != "AlreadyExists":
+                raise _refusal(error) from None
+
+    async def pod(self, key: str, rank: int, uid: str | None) -> Pod:
+        name = pod_name(key, rank)
+        if pod := await self.watch.get(name, uid):
+            return pod
+        last = self.watch.deleted.get(uid or "")
+        raise MachineGoneError((last and disruption(last)) or f"pod {name} no longer exists")
+
+    async def views(
+        self, key: str, uids: Sequence[str | None]
+    ) -> AsyncGenerator[ProviderView, None]:
+        turn, began, last = gangs.Turn(self._settings.gang_timeout), time.monotonic(), None
+        with self.watch.changes(key) as changed:
+            while True:
+                try:
+                    if self.watch.trouble:
+                        raise BackendError(self.watch.trouble)
+                    pods = await all_of(self.pod(key, *each) for each in enumerate(uids))
+                    view = view_of(pods)
+                    if isinstance(view, Pending):
+                        view = await self._while_pending(view, pods, turn, time.monotonic() - began)
+                except MachineGoneError as error:
+                    view = Lost(str(error))
+                except BackendError as error:
+                    view = Unknown(str(error), cut_off=True)
+                if view != last:
+                    last = view
+                    yield view
+                is_settled = view == Ready() or isinstance(view, Lost) or self.watch.trouble
+                await wait_for_wake(changed, math.inf if is_settled else _THINK_SECONDS)
+
+    async def _while_pending(
+        self, view: Pending, pods: list[Pod], turn: gangs.Turn, waited: float
+    ) -> Pending | Lost:
+        now, timeout = time.time(), self._settings.gang_timeout
+        if gated := [pod for pod in pods if gangs.is_gated(pod)]:
+            # The watch shows changes in order, so once it has ours it has every earlier job's.
+            if all(pod.name in self.watch.pods for pod in pods):
+                if ahead := turn.ahead(pods, self.watch.pods.values(), now):
+                    job = ahead.metadata.annotations.get("stoker/job", ahead.key)
+                    return Pending(f"its pods are scheduled after those of {job}")
+                patch = gangs.admission(now)
+                await all_of(self.api.find("PATCH", f"pods/{p.name}", Object, patch) for p in gated)
+            return Pending("its pods have yet to be scheduled")
+        if gangs.has_held_too_long(pods, timeout, now):
+            return Lost(f"it gave up its nodes after {format_duration(timeout)}: {view.reason}")
+        if waited > _EVENTS_SECONDS / 2:
+            for pod in filter(is_being_created, pods):
+                if warning := await self._warning(pod):
+                    return Pending(f"{view.reason} ({warning})")
+        return view
+
+    async def _warning(self, pod: Pod) -> str | None:
+        """One listing serves every pod. It is a help, so it may fail."""
+        if time.monotonic() - self._warnings_at > _EVENTS_SECONDS:
+            self._warnings_at = time.monotonic()
+            selector = "type=Warning,involvedObject.kind=Pod,reason!=FailedScheduling"
+            with suppress(BackendError):
+                events, _ = await self.api.items("events", Event, fieldSelector=selector)
+                self._warnings = {
+                    event.involved_object.uid: str(Why(event.reason, event.message))
+                    for event in events
+                }
+        return self._warnings.get(pod.metadata.uid)
+
+    async def remove(self, key: str, count: int) -> None:
+        pods = (self._remove_pod(key, pod_name(key, rank)) for rank in range(count))
+        await all_of([*pods, *map(self._remove_secret, secret_names(key))])
+
+    async def _remove_secret(self, name: str) -> None:
+        try:
+            await self.api.find("DELETE", f"secrets/{name}", Object)
+        except ApiError as error:
+            if error.status != 403:  # then there is none, or it goes with the pod that owns it
+                raise
+
+    async def _remove_pod(self, key: str, name: str) -> None:
+        pod = await self.api.find("DELETE", f"pods/{name}", Pod, _SOON)
+        if pod is None:
+            return
+        dismissal = asyncio.create_task(self._dismiss(pod))
+        try:
+            with self.watch.changes(key) as changed:
+                async with asyncio.timeout(_REMOVAL_SECONDS):
+                    while await self.watch.get(name, pod.metadata.uid):
+                        await wait_for_wake(changed, _THINK_SECONDS)
+        except TimeoutError:
+            raise BackendError(
+                f"Pod {name} is still terminating on node {pod.spec.node_name}. If that node is "
+                "gone for good, delete it from the cluster."
+            ) from None
+        finally:
+            dismissal.cancel()
+            await asyncio.wait([dismissal])
+
+    async def _dismiss(self, pod: Pod) -> None:
+        """Spare the wait for KILL: the first process takes any TERM for an eviction, and stays."""
+        if pod.container.state.running:
+            with suppress(BackendError):
+                await run_script(PodShell(self.api, pod), f'kill -USR1 "$(<{ROOT}/keeper)"')
+
+    async def close(self) -> None:
+        await self.watch.close()
+        await self.api.close()
+
+
+def _refusal(error: ApiError) -> BackendError:
+    passes = error.status == 403 and any(text in error.message for text in _PASSING)
+    is_the_clusters = error.reason or error.status == 400  # and not a proxy's
+    if error.status in (400, 403, 404, 413, 422) and is_the_clusters and not passes:
+        return RejectedError(f"Kubernetes refuses it: {error.message}")
+    return error

@@ -1,0 +1,155 @@
+"""The few fields of the cluster's objects that stoker reads."""
+
+from datetime import datetime
+from typing import Generic, TypeVar
+
+from msgspec import Struct, field
+
+CONTAINER = "job"
+ROOT = "/stoker"  # an emptyDir, so it outlives a restart of the container
+GATE = "stoker/gang"
+
+INSTALLATION_LABEL = "stoker/installation"
+KEY_LABEL = "stoker/key"
+QUEUE_NOTE = "stoker/gang-queue"  # only on pods that must be scheduled together
+ADMITTED_NOTE = "stoker/gang-admitted"
+
+_T = TypeVar("_T")
+
+
+class Object(Struct, frozen=True, rename="camel"):
+    pass
+
+
+class Metadata(Object, frozen=True):
+    name: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    creation_timestamp: str = ""
+    deletion_timestamp: datetime | None = None  # when its grace period ends
+
+
+class ListMetadata(Object, frozen=True):
+    resource_version: str = ""
+    next_page: str = field(default="", name="continue")
+
+
+class Items(Object, Generic[_T], frozen=True):
+    metadata: ListMetadata
+    items: list[_T] | None = None
+
+
+class Named(Object, frozen=True):
+    name: str = ""
+
+
+class Condition(Object, frozen=True):
+    type: str
+    status: str
+    reason: str = ""
+    message: str = ""
+    last_transition_time: datetime | None = None
+
+
+class Why(Object, frozen=True):
+    reason: str = ""
+    message: str = ""
+    exit_code: int | None = None
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, (self.reason, self.message.strip())))
+
+
+class ContainerState(Object, frozen=True):
+    waiting: Why | None = None
+    running: Object | None = None
+    terminated: Why | None = None
+
+
+class ContainerStatus(Object, frozen=True):
+    name: str
+    state: ContainerState = ContainerState()
+    last_state: ContainerState = ContainerState()
+    restart_count: int = 0
+
+
+class PodStatus(Object, frozen=True):
+    phase: str = "Pending"
+    reason: str = ""
+    message: str = ""
+    pod_ip: str = field(default="", name="podIP")
+    conditions: tuple[Condition, ...] = ()
+    start_time: datetime | None = None
+    containers: tuple[ContainerStatus, ...] = field(default=(), name="containerStatuses")
+    init_containers: tuple[ContainerStatus, ...] = field(default=(), name="initContainerStatuses")
+
+
+class VariableSource(Object, frozen=True):
+    secret_key_ref: Named | None = None
+
+
+class Variable(Object, frozen=True):
+    name: str
+    value_from: VariableSource = VariableSource()
+
+
+class Container(Object, frozen=True):
+    name: str
+    env: tuple[Variable, ...] = ()
+
+
+class PodSpec(Object, frozen=True):
+    node_name: str = ""
+    scheduling_gates: tuple[Named, ...] = ()
+    active_deadline_seconds: int | None = None
+    containers: tuple[Container, ...] = ()
+
+
+class Pod(Object, frozen=True):
+    metadata: Metadata
+    spec: PodSpec = PodSpec()
+    status: PodStatus = PodStatus()
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+    @property
+    def key(self) -> str:
+        return self.metadata.labels.get(KEY_LABEL, "")
+
+    @property
+    def container(self) -> ContainerStatus:
+        found = (each for each in self.status.containers if each.name == CONTAINER)
+        return next(found, ContainerStatus(CONTAINER))
+
+    def condition(self, kind: str, status: str) -> Condition | None:
+        found = (c for c in self.status.conditions if (c.type, c.status) == (kind, status))
+        return next(found, None)
+
+
+class NodeSpec(Object, frozen=True):
+    unschedulable: bool = False
+
+
+class NodeStatus(Object, frozen=True):
+    allocatable: dict[str, str] = {}
+    conditions: tuple[Condition, ...] = ()
+
+
+class ClusterNode(Object, frozen=True):
+    metadata: Metadata
+    spec: NodeSpec = NodeSpec()
+    status: NodeStatus = NodeStatus()
+
+
+class Event(Object, frozen=True):
+    involved_object: Metadata
+    reason: str = ""
+    message: str = ""
+
+
+def pod_name(key: str, rank: int) -> str:
+    return f"{key}-{rank}"

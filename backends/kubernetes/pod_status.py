@@ -1,0 +1,117 @@
+"""What a pod's status means for its attempt. No I/O."""
+
+import time
+from collections.abc import Sequence
+from typing import TypeGuard
+
+from stoker.backends.kubernetes.objects import Pod, Why
+from stoker.backends.observation import Exited, Lost, Pending, Unknown
+from stoker.backends.remote.observer import ProviderView, Ready
+from stoker.spec.status import AttemptStatus
+
+_KILLED = 137
+_OVERDUE_SECONDS = 60
+_CANNOT_RUN = ("StartError", "ContainerCannotRun")
+
+
+def view_of(pods: Sequence[Pod]) -> ProviderView:
+    """Ready only when every rank's pod is."""
+    views = [view_of_pod(pod) for pod in pods]
+    for kind in (Lost, Exited, Unknown, Pending):
+        if found := [view for view in views if isinstance(view, kind)]:
+            if isinstance(found[0], Pending) and len(pods) > 1:
+                reasons = (v.reason for v, p in zip(views, pods, strict=True) if _blocks(v, p))
+                up = f"{len(pods) - len(found)} of {len(pods)} pods are up"
+                return Pending(f"{up}; {next(reasons, found[0].reason)}")
+            return found[0]
+    return Ready(notice=next(filter(None, map(disruption, pods)), None))
+
+
+def _blocks(view: ProviderView, pod: Pod) -> TypeGuard[Pending]:
+    return isinstance(view, Pending) and not pod.spec.node_name
+
+
+def view_of_pod(pod: Pod) -> ProviderView:
+    container = pod.container
+    if pod.status.phase in ("Succeeded", "Failed"):
+        return end_of(pod) or Lost(f"pod {pod.name} ended")
+    if is_on_silent_node(pod):
+        return Unknown(f"Node {pod.spec.node_name}, which has pod {pod.name}, is not ready.")
+    due = pod.metadata.deletion_timestamp
+    if due and time.time() > due.timestamp() + _OVERDUE_SECONDS:
+        return Unknown(
+            f"Pod {pod.name} was deleted, and node {pod.spec.node_name} has not ended it."
+        )
+    if container.state.running and pod.status.pod_ip:
+        return Ready()
+    if end := end_of(pod):
+        # The first restart comes at once, and brings the records, logs and checkpoint back.
+        crash = _crash(pod)
+        is_first = not container.restart_count and not disruption(pod)
+        if crash and is_first and crash.reason not in _CANNOT_RUN:
+            return Unknown(f"The container of pod {pod.name} is restarting: {crash}")
+        return end
+    return Pending(_waiting_for(pod))
+
+
+def end_of(pod: Pod) -> Exited | Lost | None:
+    """What the cluster has done, or is doing, to whatever ran in the pod."""
+    limit, began = pod.spec.active_deadline_seconds, pod.status.start_time
+    is_overdue = limit and began and time.time() >= began.timestamp() + limit
+    if is_overdue or pod.status.reason == "DeadlineExceeded":
+        reason = f"pod {pod.name} reached its activeDeadlineSeconds"
+        return Exited(AttemptStatus.FAILED, reason=reason, final=True)
+    if cause := disruption(pod):
+        return Lost(cause)
+    if (crash := _crash(pod)) is None:
+        return None
+    if crash.reason == "OOMKilled":
+        return Exited(AttemptStatus.FAILED, (_KILLED,), reason=out_of_memory(pod))
+    if crash.reason in _CANNOT_RUN:
+        reason = f"the image cannot run stoker's runner, which needs bash: {crash}"
+        return Exited(AttemptStatus.FAILED_SETUP, reason=reason, final=True)
+    return Lost(f"the container of pod {pod.name} ended with code {crash.exit_code}: {crash}")
+
+
+def disruption(pod: Pod) -> str | None:
+    # The condition alone may be left from an eviction that never happened.
+    target = pod.condition("DisruptionTarget", "True")
+    has_ended = pod.status.phase in ("Succeeded", "Failed")
+    is_taken = pod.metadata.deletion_timestamp or has_ended
+    if target and (is_taken or target.reason == "TerminationByKubelet"):
+        return f"pod {pod.name} was evicted ({Why(target.reason, target.message)})"
+    if has_ended and pod.status.reason:
+        return f"pod {pod.name} was evicted ({Why(pod.status.reason, pod.status.message)})"
+    return f"pod {pod.name} was deleted" if pod.metadata.deletion_timestamp else None
+
+
+def out_of_memory(pod: Pod) -> str:
+    return f"pod {pod.name} ran out of memory (OOMKilled); raise `resources.memory`"
+
+
+def is_on_silent_node(pod: Pod) -> bool:
+    """The node controller marks such a pod unready, and only a kubelet marks its containers."""
+    unready = pod.condition("Ready", "False")
+    has_gates = unready and unready.reason == "ReadinessGatesNotReady"
+    return bool(unready and not has_gates and pod.condition("ContainersReady", "True"))
+
+
+def is_being_created(pod: Pod) -> bool:
+    """A volume that will not mount shows only as this, and in the pod's events."""
+    waiting = pod.container.state.waiting
+    return bool(waiting and waiting.reason in ("ContainerCreating", "PodInitializing"))
+
+
+def _crash(pod: Pod) -> Why | None:
+    return pod.container.state.terminated or pod.container.last_state.terminated
+
+
+def _waiting_for(pod: Pod) -> str:
+    if unscheduled := pod.condition("PodScheduled", "False"):
+        return str(Why(unscheduled.reason, unscheduled.message))
+    for each in pod.status.init_containers:
+        if each.state.waiting and each.state.waiting.message:
+            return f"init container {each.name}: {each.state.waiting}"
+    if pod.container.state.waiting:
+        return str(pod.container.state.waiting)
+    return "ContainerCreating" if pod.spec.node_name else "the pod has yet to be scheduled"

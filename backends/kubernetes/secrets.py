@@ -1,0 +1,67 @@
+"""The Secrets that go with a job's pods: its own, and its registry login."""
+
+import base64
+import json
+from typing import Any
+
+from stoker.backends.interface import REGISTRY_VARIABLES, Machines, RejectedError
+from stoker.backends.kubernetes.objects import CONTAINER, Pod
+
+
+def secret_names(key: str) -> tuple[str, str]:
+    """Of the variables, and of the registry login."""
+    return f"{key}-env", f"{key}-pull"
+
+
+def registry_login(machines: Machines) -> list[str]:
+    given = [machines.secrets[name] for name in REGISTRY_VARIABLES if name in machines.secrets]
+    if 0 < len(given) < len(REGISTRY_VARIABLES):
+        raise RejectedError(f"A private image needs all of {', '.join(REGISTRY_VARIABLES)}.")
+    # Task files often leave them empty for a public image.
+    return given if any(given[:2]) else []
+
+
+def check_secrets(machines: Machines) -> None:
+    for name, value in machines.secrets.items():
+        if "\0" in value or value.encode(errors="replace").decode() != value:
+            raise RejectedError(f"The secret {name} is not plain text. Encode it as base64.")
+
+
+def secrets_of(machines: Machines, head: Pod) -> list[dict[str, Any]]:
+    """The head owns them, so that the cluster removes them even if stoker never does."""
+    contents = {}
+    variables, login = secret_names(machines.key)
+    if machines.secrets:
+        contents[variables] = ("Opaque", machines.secrets)
+    if given := registry_login(machines):
+        user, password, server = given
+        entry = {"username": user, "password": password, "auth": _encoded(f"{user}:{password}")}
+        text = json.dumps({"auths": {server or "docker.io": entry}})
+        contents[login] = ("kubernetes.io/dockerconfigjson", {".dockerconfigjson": text})
+    owner = {"apiVersion": "v1", "kind": "Pod", "name": head.name, "uid": head.metadata.uid}
+    return [
+        {
+            "metadata": {"name": name, "labels": head.metadata.labels, "ownerReferences": [owner]},
+            "type": kind,
+            "immutable": True,
+            "data": {key: _encoded(value) for key, value in data.items()},
+        }
+        for name, (kind, data) in contents.items()
+    ]
+
+
+def variables_from_secret(pod: Pod) -> set[str]:
+    """Those that the kubelet gives the container from the job's Secret."""
+    ours = secret_names(pod.key)[0]
+    return {
+        variable.name
+        for container in pod.spec.containers
+        for variable in container.env
+        if container.name == CONTAINER
+        and (source := variable.value_from.secret_key_ref)
+        and source.name == ours
+    }
+
+
+def _encoded(text: str) -> str:
+    return base64.b64encode(text.encode()).decode()

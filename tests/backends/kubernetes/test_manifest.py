@@ -1,0 +1,111 @@
+"""Pods and nodes that the testbed cannot show: clouds' labels, and big machines."""
+
+import msgspec
+import pytest
+
+from stoker.backends.interface import Machines, RejectedError
+from stoker.backends.kubernetes.manifest import pod_manifests
+from stoker.backends.kubernetes.nodes import Shape, hosts_of, shape_of
+from stoker.backends.kubernetes.objects import ClusterNode
+from stoker.backends.kubernetes.settings import KubernetesSettings
+from stoker.spec.resources import Accelerator, Amount, ResourceSpec
+
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
+
+def spec_of(resources=None, shapes=(), pod_config=None, **fields):
+    config = {"kubernetes": {"pod_config": pod_config}}
+    machines = Machines("key", resources=ResourceSpec(**resources or {}), config=config, **fields)
+    return pod_manifests(machines, KubernetesSettings(), "own", shapes)[0]["spec"]
+
+
+def terms_of(spec):
+    terms = spec["affinity"]["nodeAffinity"][REQUIRED]["nodeSelectorTerms"]
+    return [[(e["key"], *e["values"]) for e in term["matchExpressions"]] for term in terms]
+
+
+@pytest.mark.parametrize(
+    ("label", "value"),
+    [
+        ("cloud.google.com/gke-accelerator", "nvidia-tesla-t4"),
+        ("nvidia.com/gpu.product", "Tesla-T4"),
+        ("karpenter.k8s.aws/instance-gpu-name", "t4"),
+        ("skypilot.co/accelerator", "t4"),
+    ],
+)
+def test_a_nodes_gpus_are_named_and_asked_for_by_whichever_label_it_has(label, value):
+    status = {
+        "allocatable": {"cpu": "3920m", "memory": "15148948Ki", "nvidia.com/gpu": "1"},
+        "conditions": [{"type": "Ready", "status": "True"}],
+    }
+    node = msgspec.convert({"metadata": {"labels": {label: value}}, "status": status}, ClusterNode)
+    shape = shape_of(node, None)
+    (host,) = hosts_of({"b": shape, "a": shape})
+    assert (host.name, host.count, host.cpus, host.memory_gb) == ("a", 2, 3.92, 14.4)
+    assert [gpu.name for gpu in host.gpus] == [value]
+    spec = spec_of({"accelerator": Accelerator(1, "T4")}, [shape], gpu_name=value)
+    assert terms_of(spec) == [[(label, value)]]
+    assert spec["containers"][0]["resources"]["requests"] == {"cpu": "2940m", "memory": "11060Mi"}
+
+
+@pytest.mark.parametrize(
+    ("resources", "requests", "limits"),
+    [
+        ({}, ("1000m", "2048Mi"), {}),
+        ({"accelerator": Accelerator(2, "A100")}, ("8000m", "32768Mi"), {"nvidia.com/gpu": "2"}),
+        ({"accelerator": Accelerator(0.5, "MI300X")}, ("4000m", "16384Mi"), {"amd.com/gpu": "1"}),
+        ({"memory_gb": Amount(3)}, ("1000m", "3072Mi"), {"memory": "3072Mi"}),
+        ({"memory_gb": Amount(3, at_least=True)}, ("1000m", "3072Mi"), {}),
+        ({"cpus": Amount(2), "memory_gb_per_cpu": 4}, ("2000m", "8192Mi"), {"memory": "8192Mi"}),
+    ],
+)
+def test_requests_and_limits(resources, requests, limits):
+    given = spec_of(resources)["containers"][0]["resources"]
+    assert (tuple(given["requests"].values()), given["limits"]) == (requests, limits)
+
+
+def test_a_gpu_that_no_node_has_yet_is_asked_for_by_the_autoscalers_labels():
+    terms = terms_of(spec_of({"accelerator": Accelerator(1, "L4")}))
+    assert [("cloud.google.com/gke-accelerator", "nvidia-l4", "nvidia-tesla-l4")] in terms
+    assert [("karpenter.k8s.aws/instance-gpu-name", "l4")] in terms
+
+
+def test_an_affinity_in_the_pod_config_narrows_the_gpus_and_does_not_widen_them():
+    zones = [{"matchExpressions": [{"key": "zone", "values": [zone]}]} for zone in "ab"]
+    affinity = {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": zones}}}
+    spec = spec_of(
+        {"accelerator": Accelerator(1, "T4")},
+        [Shape(8, 32, 1, gpu_label="gpu", gpu_name="t4")],
+        {"spec": {"affinity": affinity}},
+        gpu_name="t4",
+    )
+    assert terms_of(spec) == [[("zone", zone), ("gpu", "t4")] for zone in "ab"]
+
+
+def test_a_pod_config_adds_and_replaces_but_cannot_take_the_pod_from_stoker():
+    shm = {"name": "big", "mountPath": "/dev/shm"}
+    ours = {"name": "ray-node", "command": ["sleep"], "volumeMounts": [shm]}
+    over = {"restartPolicy": "Always", "containers": [ours, {"name": "proxy"}]}
+    spec = spec_of(pod_config={"spec": over})
+    job, proxy = spec["containers"]
+    assert (job["name"], job["command"][0], proxy) == ("job", "bash", {"name": "proxy"})
+    assert [mount["name"] for mount in job["volumeMounts"]] == ["stoker", "big"]
+    assert spec["restartPolicy"] == "OnFailure"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"pod_config": "text"},
+        {"pod_config": {"spec": {"containers": ["text"]}}},
+        {"pod_config": {"metadata": {"labels": ["a"]}}},
+        {"secrets": {"TOKEN": "hush\0"}},
+        {"secrets": {"SKYPILOT_DOCKER_PASSWORD": "hush"}},
+        {"volumes": {"relative": "claim"}},
+        {"volumes": {"/a": {"size": "big"}}},
+    ],
+)
+def test_what_no_pod_can_be_made_of_is_rejected(fields):
+    with pytest.raises(RejectedError) as caught:
+        spec_of(**fields)
+    assert "hush" not in str(caught.value)

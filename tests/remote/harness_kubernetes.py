@@ -1,0 +1,22 @@
+from tests.remote.harness import RemoteHarness
+from tests.support.kubernetes import evict, infra_settings, objects
+
+
+class Harness(RemoteHarness):
+    testbed = "kubernetes"
+    infra = "k8s/testbed"
+
+    def settings(self):
+        return infra_settings()
+
+    def preempt(self, job, rank):
+        (pod,) = (name for name in self._names("pods") if name.endswith(f"-{rank}"))
+        evict(pod)
+
+    def leftovers(self):
+        return self._names("pods,secrets")
+
+    def _names(self, kinds):
+        installation = self.stoker.home.installation.read_text().strip()
+        found = objects(kinds, f"stoker/installation={installation}")
+        return [each["metadata"]["name"] for each in found]
