@@ -24,6 +24,8 @@ def start_ticks(pid: int) -> int | None:
             fields = file.read(4096).rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError):
         return None
+    except PermissionError:  # another user's, under `hidepid`, and so none of ours
+        return None
     # /proc answers for thread ids too; a thread is what has no exit signal.
     if not fields or fields[0] in _DEAD_STATES or fields[35] == b"-1":
         return None

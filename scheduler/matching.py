@@ -155,7 +155,8 @@ def _ranks_fitting(options: list[Option], need: Need, inventory: Inventory) -> f
         * min(
             _times(option.host.cpus, need.cpus),
             max(1, _times(option.host.memory_gb, need.memory_gb)),
-            _times(len(option.gpus), need.gpus * need.gpu_fraction),
+            # A fraction cannot straddle two GPUs.
+            _times(len(option.gpus) * _times(1, need.gpu_fraction), need.gpus),
         )
         for option in options
     )

@@ -14,6 +14,7 @@ from stoker.state.attempts import Verdict
 from stoker.state.lifecycle import Ending
 
 MAX_DRIVER_FAILURES = 3  # in a row, each within STEADY_SECONDS of its start
+MAX_DRIVER_FAILURES_IN_ALL = 10  # a script that kills its runner late does so every time
 STEADY_SECONDS = 60
 MAX_BACKOFF_SECONDS = 300
 _TRIES_IN_PLACE = 3  # under FAILOVER, before it looks elsewhere first
@@ -25,6 +26,7 @@ class Retry(Struct, frozen=True, omit_defaults=True):
 
     restarts: int = 0
     driver_failures: int = 0
+    driver_failures_in_all: int = 0
     setbacks: int = 0  # quick ends in a row
     infra: str | None = None  # where the last attempt was
     host: str | None = None
@@ -99,9 +101,14 @@ def decide(finish: Finish, now: Situation, rng: random.Random | None = None) -> 
             used = f" All {allowed} of `max_restarts_on_errors` are used." if allowed else ""
             return Verdict(Status(status), reason + used)
     elif status is AttemptStatus.FAILED_DRIVER:
-        retry = replace(retry, driver_failures=retry.driver_failures + 1)
+        in_all = retry.driver_failures_in_all + 1
+        retry = replace(
+            retry, driver_failures=retry.driver_failures + 1, driver_failures_in_all=in_all
+        )
         if retry.driver_failures >= MAX_DRIVER_FAILURES:
             return Verdict(Status.FAILED, f"{reason} That is {MAX_DRIVER_FAILURES} times in a row.")
+        if in_all >= MAX_DRIVER_FAILURES_IN_ALL:
+            return Verdict(Status.FAILED, f"{reason} That is {in_all} times in all.")
     return _again(finish, now, retry, reason, rng or random.Random())
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from stoker.scheduler.demand import Demand, decode_demand
 from stoker.scheduler.matching import Candidate, Matches, Option, match
+from stoker.scheduler.recovery import Retry
 from stoker.scheduler.sites import Site, load_sites
 from stoker.spec.config import Config
 from stoker.spec.durations import format_duration
@@ -104,11 +105,15 @@ async def _queue_reasons(
         for shape in rivals:
             ahead[shape] += await queue.count(tx, shape, counted_to.get(shape), task.turn)
             counted_to[shape] = task.turn
-        if task.shape not in texts:
-            texts[task.shape] = _capacity(demands[task.shape], matches[task.shape], usage, pending)
+        wish = task.shape, Retry.decode(task.retry).refused_by
+        if wish not in texts:
+            found = matches[task.shape]
+            still_open = [each for each in found.candidates if each.site.name not in wish[1]]
+            found = Matches(still_open, found.mismatches)
+            texts[wish] = _capacity(demands[task.shape], found, usage, pending)
         count = sum(ahead[shape] for shape in rivals)
         place = f"{count:,} job{'s are' if count > 1 else ' is'} ahead of it. " if count else ""
-        reasons[task.job_id] = place + texts[task.shape]
+        reasons[task.job_id] = place + texts[wish]
     return reasons
 
 

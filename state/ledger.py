@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stoker.spec.status import AttemptStatus, ScheduleState, Status
+from stoker.state.allocations import shares_of
 from stoker.state.database import Topic, Transaction, storable
 from stoker.state.rows import (
     ATTEMPTS,
@@ -24,6 +25,7 @@ from stoker.state.rows import (
 from stoker.state.transitions import ensure_legal
 
 _Values = tuple[Any, ...]
+_UNSTARTED = (AttemptStatus.INIT, AttemptStatus.PENDING)
 
 
 class Ledger:
@@ -89,6 +91,8 @@ class Ledger:
     def move_attempt(self, attempt: AttemptRow, status: AttemptStatus) -> None:
         if status is not attempt.status:
             ensure_legal(attempt.status, status)
+            if attempt.status in _UNSTARTED and status not in _UNSTARTED and not shares_of(attempt):
+                self.tx.wake(Topic.QUEUE)  # it has made room under its provider's `max_pending`
             attempt.status = status
 
     def note(self, job: Job, text: str, task_id: int | None = None) -> None:

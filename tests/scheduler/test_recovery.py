@@ -1,0 +1,110 @@
+import random
+
+import pytest
+
+from stoker.backends.observation import Exited
+from stoker.scheduler.endings import ending_of
+from stoker.scheduler.recovery import Cause, Finish, Retry, Situation, decide
+from stoker.spec.status import AttemptStatus
+from stoker.spec.task import Recovery, Strategy
+from stoker.state.lifecycle import Ending
+
+LOST = Finish(Ending(AttemptStatus.LOST, "Preempted."))
+RUNNER_DIED = Finish(Ending(AttemptStatus.FAILED_DRIVER, "Its runner died."))
+REJECTED = Finish(Ending(AttemptStatus.CANCELLED, "Rejected."), Cause.REJECTED)
+
+
+def failed(*codes, status=AttemptStatus.FAILED, cause=Cause.RAN):
+    return Finish(Ending(status, "Failed.", codes[-1]), cause, codes)
+
+
+def verdicts(finishes, *, ran_for=0, retry=None, infra="a", others=(), **policy):
+    """One after each attempt, with the budgets carried over as they are stored."""
+    found = []
+    for finish in finishes:
+        now = Situation(
+            policy=Recovery(**policy),
+            retry=Retry.decode(retry),
+            infra=infra,
+            host=None,
+            ran_for=ran_for,
+            other_infras=frozenset(others),
+        )
+        found.append(decide(finish, now, random.Random(len(found))))
+        retry = found[-1].retry
+    return found
+
+
+def outcomes(finishes, **options):
+    return [verdict.status for verdict in verdicts(finishes, **options)]
+
+
+@pytest.mark.parametrize("status", [AttemptStatus.FAILED, AttemptStatus.FAILED_SETUP])
+def test_a_failing_script_restarts_only_as_often_as_allowed(status):
+    failure = failed(1, status=status)
+
+    assert outcomes([failure]) == [status]
+    assert outcomes([failure] * 3, max_restarts_on_errors=2, ran_for=999) == [None, None, status]
+
+
+def test_preemptions_and_listed_exit_codes_use_no_restart():
+    finishes = [*[LOST] * 50, *[failed(0, 33)] * 5, failed(1), failed(1)]
+
+    found = outcomes(finishes, max_restarts_on_errors=1, recover_on_exit_codes=(33,))
+
+    assert found == [None] * 56 + ["FAILED"]
+
+
+def test_a_final_failure_is_never_restarted():
+    policy = {"max_restarts_on_errors": 9, "recover_on_exit_codes": (1,)}
+
+    assert outcomes([failed(1, cause=Cause.FINAL)], **policy) == ["FAILED"]
+
+
+@pytest.mark.parametrize(("ran_for", "attempts"), [(1, 3), (3600, 10)])
+def test_a_runner_that_keeps_dying_fails_the_task(ran_for, attempts):
+    found = outcomes([RUNNER_DIED] * attempts, ran_for=ran_for)
+
+    assert found == [None] * (attempts - 1) + ["FAILED"]
+
+
+def test_back_off_starts_at_the_second_quick_loss_and_doubles_to_a_cap():
+    first, *delays = [verdict.delay for verdict in verdicts([LOST] * 2000)]
+
+    assert first == 0
+    for number, delay in enumerate(delays):
+        assert delay == pytest.approx(min(2**number, 300), rel=0.4)
+    assert len(set(delays[20:30])) == 10  # jittered
+
+
+def test_a_steady_run_resets_the_back_off():
+    retry = verdicts([LOST] * 9)[-1].retry
+
+    assert verdicts([LOST], retry=retry, ran_for=61)[0].delay == 0
+
+
+@pytest.mark.parametrize(
+    ("strategy", "finish", "stays"),
+    [
+        (Strategy.EAGER_NEXT_REGION, LOST, [False] * 4),
+        (Strategy.FAILOVER, LOST, [True, True, True, False]),
+        (Strategy.FAILOVER, Finish(LOST.ending, Cause.NOT_STARTED), [False] * 4),
+    ],
+)
+def test_only_failover_goes_back_to_the_same_place_and_not_for_ever(strategy, finish, stays):
+    retries = [Retry.decode(each.retry) for each in verdicts([finish] * 4, strategy=strategy)]
+
+    assert [each.dislike("a", None) < each.dislike("b", None) for each in retries] == stays
+
+
+def test_a_task_fails_once_every_infra_has_rejected_it():
+    (first,) = verdicts([REJECTED], others=["b"])
+
+    assert first.status is None
+    assert outcomes([REJECTED], retry=first.retry, infra="b", others=["a"]) == ["FAILED_PRECHECKS"]
+
+
+def test_an_ending_names_the_failing_rank_and_its_signal():
+    ending = ending_of(Exited(status=AttemptStatus.FAILED, exit_codes=(0, 137), ended_at=5))
+
+    assert ending == Ending("FAILED", "`run` exited with code 137 (SIGKILL) on rank 1.", 137, 5)
