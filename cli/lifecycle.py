@@ -65,7 +65,11 @@ def status(as_json: bool) -> None:
 @click.command()
 def stop() -> None:
     """Stop the service, and leave running jobs running."""
-    if call(lambda client: client.stop()):
+    import asyncio
+
+    from stoker.client.connect import stop_service
+
+    if asyncio.run(stop_service()):
         report("Stopped the service. Running jobs carry on, and are adopted when it starts again.")
     else:
         report("The service is not running.")

@@ -29,6 +29,10 @@ COMMANDS = {
     "serve": "lifecycle:serve",
     "status": "lifecycle:status",
     "stop": "lifecycle:stop",
+    "service": "service:service",
+    "backup": "backup:backup",
+    "restore": "backup:restore",
+    "resume": "backup:resume",
     "completion": "completion:completion",
 }
 

@@ -3,6 +3,7 @@
 What a command does not use is imported where it is needed, to keep start-up short.
 """
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator, Sequence
 from pathlib import Path
@@ -47,7 +48,8 @@ class EmbeddedClient:
     async def launch(self, request: LaunchRequest, progress: Progress | None = None) -> Launched:
         from stoker.scheduler.submit import Submitter
 
-        launched = await Submitter(self._store, self._config_for_launch(), request).submit(progress)
+        submitter = Submitter(self._store, self._config_for_launch(), request)
+        launched = await submitter.submit(progress, self._start_service)
         plan = self._warned(launched.plan)
         if trouble := self._start_service():
             plan = replace(plan, warnings=(*plan.warnings, trouble))
@@ -165,6 +167,18 @@ class EmbeddedClient:
 
         self._settings.reload()
         return await service_status(self._store, self._settings)
+
+    async def backup(self, folder: Path) -> bool:
+        from stoker.state.backup import write_backup
+
+        return (await asyncio.to_thread(write_backup, self._store, folder)).has_database
+
+    async def resume(self) -> bool:
+        from stoker.state.restoring import resume
+
+        if was_paused := await self._store.write(resume):
+            self._start_service()
+        return was_paused
 
     async def stop(self) -> bool:
         return await service.stop(self._home)

@@ -87,5 +87,11 @@ class Client(Protocol):
 
     async def status(self) -> ServiceStatus: ...
 
+    async def backup(self, folder: Path) -> bool:
+        """Copy the live store to a new folder. False if its database is left to pg_dump."""
+
+    async def resume(self) -> bool:
+        """End the pause that follows a restore. False if there was none."""
+
     async def stop(self) -> bool:
         """Stop the service and leave workloads running. False if it was not running."""

@@ -11,7 +11,7 @@ import uvloop
 
 from stoker.daemon.service import Service
 from stoker.daemon.supervisor import Supervisor
-from stoker.errors import StokerError, StoreUnavailableError
+from stoker.errors import StokerError, StoreError, StoreUnavailableError
 from stoker.host import service_process, systemd, tenancy
 from stoker.host.code_version import installed_version
 from stoker.host.heartbeat import beat, beat_interval
@@ -23,6 +23,7 @@ from stoker.state.database import Topic, Transaction
 from stoker.state.store import Store, open_store
 
 _UPGRADE_CHECK_SECONDS = 5
+_STORE_CHECK_SECONDS = 5
 _OUTAGE_RETRY_SECONDS = 1
 _SAVE_SECONDS = 0.1  # an editor may write a file in several steps
 
@@ -47,12 +48,18 @@ class Daemon:
         upgrade = asyncio.create_task(self._await_upgrade())
         pulse = asyncio.create_task(self._pulse())
         working = asyncio.create_task(self._work())
-        tasks = [upgrade, pulse, working, asyncio.create_task(leave.wait())]
+        damage = asyncio.create_task(self._raise_on_damage())
+        tasks = [upgrade, pulse, working, damage, asyncio.create_task(leave.wait())]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         is_upgrade = done == {upgrade}
-        working.cancel()
-        with suppress(asyncio.CancelledError):
-            await working
+        fault = None
+        for store_user in (working, damage):
+            store_user.cancel()
+            try:
+                with suppress(asyncio.CancelledError):
+                    await store_user
+            except StoreError as error:  # stop as if told to, or the controllers would revive us
+                fault = error
         if not is_upgrade and self._lock.is_still_there():
             systemd.notify("STOPPING=1")
             with suppress(OSError):
@@ -62,6 +69,8 @@ class Daemon:
             log.info("Stopped. Workloads run on.")
         for task in tasks:
             task.cancel()
+        if fault:
+            raise fault
         return is_upgrade
 
     async def _work(self) -> None:
@@ -84,6 +93,15 @@ class Daemon:
                     await asyncio.sleep(_OUTAGE_RETRY_SECONDS)
         finally:
             restarting.remove()
+
+    async def _raise_on_damage(self) -> None:
+        """An open connection works on in a file that has been deleted or overwritten."""
+        while True:
+            await asyncio.sleep(_STORE_CHECK_SECONDS)
+            if self._settings.config.database is None and self._home.read_installation():
+                with suppress(StoreUnavailableError, OSError):
+                    async with open_store(self._home):
+                        pass
 
     async def _follow_config(self, store: Store, service: Service) -> None:
         def touched(name: str) -> None:
@@ -167,7 +185,12 @@ def serve(*, foreground: bool = True) -> int:
     if settings.rejection:
         _report_rejection(settings)
     tenancy.move_in(home)
-    if uvloop.run(Daemon(home, settings, lock).run()):
+    try:
+        is_upgrade = uvloop.run(Daemon(home, settings, lock).run())
+    except StoreError as error:
+        log.error("%s", error)
+        return os.EX_CONFIG  # on which the units do not restart
+    if is_upgrade:
         lock.keep_across_exec()
         arguments = ["--foreground"] if foreground else []
         os.execv(sys.executable, [*service_process.command("stoker.daemon"), *arguments])

@@ -10,6 +10,8 @@ from stoker.daemon.chores import repeat
 from stoker.daemon.cleanups import Cleanups
 from stoker.daemon.failures import Failures
 from stoker.daemon.infras import Infras
+from stoker.daemon.log_caps import LogCaps
+from stoker.daemon.retention import Retention
 from stoker.daemon.supervisor import Supervisor
 from stoker.host.watch import FolderWatcher
 from stoker.scheduler import signals
@@ -34,6 +36,8 @@ class Service:
         self._cleanups = Cleanups(store, settings, self._handles)
         self._callbacks = Callbacks(store, settings, self._handles)
         self._infras = Infras(store, settings, self._handles)
+        self._retention = Retention(store, settings)
+        self._log_caps = LogCaps(store, settings)
         self._work_due = asyncio.Event()
 
     async def start_up(self) -> None:
@@ -46,6 +50,7 @@ class Service:
 
     def config_changed(self) -> None:
         self._supervisor.changed.set()
+        self._retention.config_changed.set()
         self._work_due.set()
 
     async def run(self) -> None:
@@ -59,6 +64,8 @@ class Service:
                     repeat(self._refresh, self._supervisor.changed),
                     repeat(self._begin_due_work, self._work_due),
                     repeat(self._failures.audit),
+                    repeat(self._retention.sweep, self._retention.config_changed),
+                    repeat(self._log_caps.enforce),
                 )
         finally:
             for chore in (self._failures, self._cleanups, self._callbacks, self._infras):

@@ -7,6 +7,8 @@ from stoker.errors import StoreError
 
 
 class Home:
+    NEWER_SNAPSHOTS = "newer-snapshots"  # in a folder of `replaced`: those that retention spares
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.config = root / "config.yaml"
@@ -22,10 +24,12 @@ class Home:
         self.snapshots = root / "snapshots"
         self.checkpoints = root / "checkpoints"
         self.results = root / "results"
+        self.replaced = root / "replaced"  # a folder for each restore
         self.backends = root / "backends"  # a backend's own files, by kind
         self.run = root / "run"  # locks, heartbeats and wake-ups
         self.wake = self.run / "wake"
         self.daemon_lock = self.run / "daemon.lock"
+        self.daemon_started = self.run / "daemon.started"  # the last one that a command started
         self.daemon_heartbeat = self.run / "daemon.beat"
         self.stopped = self.run / "stopped"  # present: stopped on purpose, so it is not revived
         self.tenant = self.run / "host"

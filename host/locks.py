@@ -42,6 +42,9 @@ class HeldFile:
 
     def remove(self) -> None:
         self.path.unlink(missing_ok=True)
+        self.release()
+
+    def release(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None

@@ -30,6 +30,7 @@ def spawn(home: Home, module: str) -> int:
     if "PYTHONPATH" in environ:  # its relative entries would name other folders there
         entries = environ["PYTHONPATH"].split(os.pathsep)
         environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, entries))
+    trim_crash_log(home)
     with home.crash_log.open("ab") as errors:
         process = subprocess.Popen(
             command(module),
@@ -42,6 +43,16 @@ def spawn(home: Home, module: str) -> int:
         )
     threading.Thread(target=process.wait, daemon=True).start()  # so that it leaves no zombie
     return process.pid
+
+
+def trim_crash_log(home: Home) -> None:
+    """Emptied in place, since live processes have it open. Its end is kept beside it."""
+    with suppress(OSError), home.crash_log.open("r+b") as file:
+        if file.seek(0, os.SEEK_END) > _LOG_BYTES:
+            file.seek(-_LOG_BYTES, os.SEEK_END)
+            end = file.read(_LOG_BYTES)
+            file.truncate(0)
+            Path(f"{home.crash_log}.1").write_bytes(end)
 
 
 def settle_in(log: Path, *, echo: bool = False) -> None:

@@ -31,5 +31,12 @@ def seal(store: Store, payload: Payload) -> bytes:
 
 
 async def load_payload(store: Store, submission_id: int) -> Payload:
-    sealed = await store.read(submissions.sealed, submission_id)
+    return _unseal(store, await store.read(submissions.sealed, submission_id))
+
+
+def without_environment(store: Store, sealed: bytes) -> bytes:
+    return seal(store, msgspec.structs.replace(_unseal(store, sealed), environ={}))
+
+
+def _unseal(store: Store, sealed: bytes) -> Payload:
     return msgspec.convert(json.loads(store.vault.unseal(sealed)), Payload)

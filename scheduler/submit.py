@@ -3,7 +3,8 @@
 import asyncio
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 
 from msgspec.structs import replace
 
@@ -45,7 +46,10 @@ class Submitter:
                 tasks[index] = replace(tasks[index], files=files)
         return replace(plan, tasks=tuple(tasks))
 
-    async def submit(self, progress: Progress | None = None) -> Launched:
+    async def submit(
+        self, progress: Progress | None = None, start_service: Callable[[], object] = lambda: None
+    ) -> Launched:
+        """The service is started ahead of the commit, after which the submitter may be killed."""
         request, user = self._request, User.current()
         key = request.idempotency_key
         if key is not None and (
@@ -54,6 +58,17 @@ class Submitter:
             note = "That idempotency key was used before, so nothing new was submitted."
             return Launched(ids, Plan(self._job.name, (), (note,)))
         plan = await self._check()
+        with ExitStack() as stack:
+            if any(map(_has_files, self._job.tasks)):
+                # Until the commit names them, retention would take its snapshots for garbage.
+                hold = self._store.snapshots.holding_off_collection()
+                await asyncio.to_thread(stack.enter_context, hold)
+            return await self._store_jobs(user, plan, progress, start_service)
+
+    async def _store_jobs(
+        self, user: User, plan: Plan, progress: Progress | None, start_service: Callable[[], object]
+    ) -> Launched:
+        request, key = self._request, self._request.idempotency_key
         tasks, files, commit = list(plan.tasks), [TaskFiles()] * len(plan.tasks), None
         if any(map(_has_files, self._job.tasks)):
             from stoker.scheduler.uploads import Uploads
@@ -65,6 +80,7 @@ class Submitter:
             commit = uploads.git_commit
         plan = replace(plan, tasks=tuple(tasks))
         submission = self._submission(user, plan, files, commit)
+        start_service()
         if reserved := request.reserved_ids:
             ids = await self._store.write(submissions.fill, submission, reserved, time.time())
         else:

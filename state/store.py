@@ -50,6 +50,8 @@ async def open_store(home: Home, url: str | None = None) -> AsyncIterator[Store]
     expected = home.read_installation()
     if expected and not url and not home.database.exists():
         raise _not_this_homes(home, name, "is missing")
+    if expected and not url and not home.database.stat().st_size:
+        raise _not_this_homes(home, name, "is empty")  # SQLite would write to it, and drop its WAL
     database = await _connect(home, url)
     try:
         version, installation = await database.read(_identify)

@@ -61,7 +61,9 @@ record() {
 record_exit() {
     local now=${EPOCHREALTIME-}
     [[ $now ]] || printf -v now '%(%s)T' -1
-    record "exit $1 ${now/,/.}"
+    record "exit $1 ${now/,/.}" && return
+    # The disk is full. The empty line ends whatever part of the last try was written.
+    while [[ -e $_record ]] && ! record '' "exit $1 ${now/,/.}"; do PATH=$_tools sleep 1; done
 }
 
 record_has() {
@@ -143,7 +145,8 @@ pass_on_notice() {
     _interrupted=1
     [[ $_noticed || ! $_claimed ]] || record notice
     _noticed=1
-    [[ ! $_child ]] || kill -TERM -- "-$_child"
+    # A scheduler signals every process itself, and a second TERM could break a save.
+    [[ ! $_child || $_all_get_notice ]] || kill -TERM -- "-$_child"
 }
 
 run_child() { # COMMAND...: sets _code

@@ -45,7 +45,8 @@ CREATE TABLE jobs (
     condemned TEXT,
     task_logs_cleaned_at DOUBLE PRECISION,
     controller_logs_cleaned_at DOUBLE PRECISION,
-    results_cleaned_at DOUBLE PRECISION
+    results_cleaned_at DOUBLE PRECISION,
+    snapshots_cleaned_at DOUBLE PRECISION
 );
 CREATE INDEX jobs_by_user ON jobs (user_hash, id);
 CREATE INDEX jobs_by_name ON jobs (name, id);
@@ -55,6 +56,14 @@ CREATE INDEX jobs_inactive ON jobs (submitted_at) WHERE schedule_state = 'INACTI
 CREATE INDEX jobs_owned ON jobs (owner, status) WHERE owner IS NOT NULL;
 CREATE INDEX jobs_orphaned ON jobs (id) WHERE orphaned = 1;
 CREATE INDEX jobs_condemned ON jobs (id) WHERE condemned IS NOT NULL;
+CREATE INDEX jobs_with_task_logs ON jobs (end_at, id)
+    WHERE schedule_state = 'DONE' AND task_logs_cleaned_at IS NULL;
+CREATE INDEX jobs_with_controller_logs ON jobs (end_at, id)
+    WHERE schedule_state = 'DONE' AND controller_logs_cleaned_at IS NULL;
+CREATE INDEX jobs_with_results ON jobs (end_at, id)
+    WHERE schedule_state = 'DONE' AND results_cleaned_at IS NULL;
+CREATE INDEX jobs_with_snapshots ON jobs (end_at, id)
+    WHERE schedule_state = 'DONE' AND snapshots_cleaned_at IS NULL;
 
 CREATE TABLE tasks (
     job_id INTEGER NOT NULL,

@@ -15,7 +15,7 @@ from stoker.host.files import remove_tree, sync
 from stoker.state.snapshots import garbage
 from stoker.state.snapshots.capture import Capture, Progress
 from stoker.state.snapshots.exclusions import Repository
-from stoker.state.snapshots.layout import Entry, Layout
+from stoker.state.snapshots.layout import Entry, Layout, is_hash
 from stoker.state.snapshots.left_out import Reason
 from stoker.state.snapshots.listing import Limits, Listing, list_clone, list_source
 from stoker.state.snapshots.tree import StoredTree
@@ -98,10 +98,20 @@ class SnapshotStore:
         with _reporting_faults(self._layout.root):
             return garbage.collect(self._layout, set(keep), older_than)
 
+    def captured_at(self) -> dict[str, float]:
+        """When each stored snapshot was last captured."""
+        paths = self._layout.manifests.glob("*")
+        return {path.name: path.stat().st_mtime for path in paths if is_hash(path.name)}
+
+    def is_held(self) -> bool:
+        """Whether something is holding off collection."""
+        with self._layout.lock(exclusive=True, patience=0.2) as had:
+            return not had
+
     def copy_to(self, other_folder: Path) -> None:
         """Copy every snapshot that is stored when the call begins, whole and durably."""
         other = Layout(other_folder)
-        with self._holding_off_collection(), _reporting_faults(other_folder):
+        with self.holding_off_collection(), _reporting_faults(other_folder):
             other.create()
             # Manifests are listed first and copied last, so that none is without its blobs.
             manifests = os.listdir(self._layout.manifests)
@@ -116,7 +126,7 @@ class SnapshotStore:
                 sync([target])
 
     @contextmanager
-    def _holding_off_collection(self) -> Iterator[None]:
+    def holding_off_collection(self) -> Iterator[None]:
         with _reporting_faults(self._layout.root):
             self._layout.create()
             with self._layout.lock(exclusive=False, patience=_LOCK_PATIENCE) as held:
@@ -129,7 +139,7 @@ class SnapshotStore:
 
     @contextmanager
     def _draft(self) -> Iterator[Path]:
-        with self._holding_off_collection():
+        with self.holding_off_collection():
             draft = self._layout.drafts / os.urandom(8).hex()
             draft.mkdir()
             try:

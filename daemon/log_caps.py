@@ -1,0 +1,61 @@
+"""Keeping the logs of running attempts within `max_log_bytes`."""
+
+import asyncio
+import json
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from stoker.errors import StoreUnavailableError
+from stoker.scheduler.settings import Settings
+from stoker.state import log_files
+from stoker.state.database import Transaction
+from stoker.state.rows import Custodian
+from stoker.state.store import Store
+
+_PAUSE_SECONDS = 3
+
+log = logging.getLogger(__name__)
+
+
+class LogCaps:
+    """A look costs one indexed query, and one `stat` for each rank."""
+
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self._store = store
+        self._settings = settings
+        self._logs: dict[str, list[str]] = {}  # by attempt key
+        self._reported: str | None = None
+
+    async def enforce(self) -> float:
+        with suppress(StoreUnavailableError):  # the jobs that we know of write on regardless
+            self._logs = await self._store.read(self._live_logs)
+        if self._logs:
+            await asyncio.to_thread(self._cap, self._settings.config.max_log_bytes)
+        return _PAUSE_SECONDS
+
+    async def _live_logs(self, tx: Transaction) -> dict[str, list[str]]:
+        keys = await tx.column("SELECT key FROM attempts WHERE custodian = ?", Custodian.CONTROLLER)
+        logs = {key: self._logs[key] for key in keys if key in self._logs}
+        for row in await tx.rows_among(
+            "SELECT key, job_id, task_id, number, machines FROM attempts WHERE key IN ({})",
+            [key for key in keys if key not in logs],
+        ):
+            where = row["job_id"], row["task_id"], row["number"]
+            ranks = range(json.loads(row["machines"]).get("count", 1))
+            logs[row["key"]] = [str(self._store.home.attempt_log(*where, rank)) for rank in ranks]
+        return logs
+
+    def _cap(self, max_bytes: int) -> None:
+        for paths in self._logs.values():
+            for path in paths:
+                try:
+                    if os.stat(path).st_size > max_bytes:
+                        log_files.cap(Path(path), max_bytes)
+                except FileNotFoundError:
+                    continue
+                except OSError as error:
+                    if error.strerror != self._reported:
+                        self._reported = error.strerror
+                        log.warning("Cannot cap %s: %s", path, error.strerror)
