@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import os
 import sys
 from pathlib import Path
 
@@ -39,8 +38,6 @@ def _request(arguments: argparse.Namespace) -> LaunchRequest:
         job = replace(job, source=read_text(arguments.user_yaml_path))
     return LaunchRequest(
         job=job,
-        folder=os.getcwd(),
-        environ=dict(os.environ),
         pool=arguments.pool,
         entrypoint=str(arguments.user_yaml_path or arguments.dag_yaml),
         reserved_ids=tuple(dict.fromkeys(arguments.job_id or ())),
@@ -49,13 +46,15 @@ def _request(arguments: argparse.Namespace) -> LaunchRequest:
 
 async def _submit(home: Home, request: LaunchRequest) -> Launched:
     config = Settings(home).config
+
+    def start_service() -> None:
+        if not home.managed.exists() and not service.is_restarting(home):
+            home.stopped.unlink(missing_ok=True)
+            pid_file.start_missing(home, config.controllers)
+            service.start(home)
+
     async with open_store(home, config.database) as store:
-        launched = await Submitter(store, config, request).submit()
-    if not home.managed.exists() and not service.is_restarting(home):
-        home.stopped.unlink(missing_ok=True)
-        pid_file.start_missing(home, config.controllers)
-        service.start(home)
-    return launched
+        return await Submitter(store, config, request).submit(start_service=start_service)
 
 
 def main() -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -11,6 +12,7 @@ from stoker.host.identity import ProcessId
 from stoker.host.locks import HeldFile
 
 _DRAIN_SECONDS = 15
+_START_SECONDS = 30
 
 
 def is_running(home: Home) -> bool:
@@ -25,8 +27,20 @@ def start(home: Home) -> None:
     """Start the daemon detached, unless it runs or systemd is to. A second one exits at once."""
     if home.managed.exists() or is_running(home):
         return
-    home.stopped.unlink(missing_ok=True)
-    service_process.spawn(home, "stoker.daemon")
+    if home.stopped.exists() or not _is_starting(home):
+        home.stopped.unlink(missing_ok=True)
+        daemon = ProcessId.of(service_process.spawn(home, "stoker.daemon"))
+        with suppress(OSError):
+            home.daemon_started.write_text(str(daemon))
+
+
+def _is_starting(home: Home) -> bool:
+    """A daemon takes a moment to reach its lock. Calls meanwhile must not each start another."""
+    with suppress(OSError):
+        daemon = ProcessId.parse(home.daemon_started.read_text(errors="replace"))
+        age = time.time() - home.daemon_started.stat().st_mtime
+        return daemon is not None and daemon.is_alive() and abs(age) < _START_SECONDS
+    return False
 
 
 def revive(home: Home) -> None:
