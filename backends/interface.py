@@ -102,11 +102,13 @@ class Workload(Struct, frozen=True):
     run: str
     setup: str | None = None
     env: dict[str, str] = {}  # holds secrets
+    public_names: frozenset[str] = frozenset()  # of `env`: those kept on the node, for `exec`
     workdir: Tree | None = None
     mounts: dict[str, Tree] = {}  # by destination: `~/x`, `/x`, or relative to the home
-    # The last two only with Feature.CALLERS_MACHINE.
+    # The last three only with Feature.CALLERS_MACHINE.
     caller_env: dict[str, str] | None = None  # lies under `env`; holds secrets
     caller_folder: str | None = None  # set for an inline command, which runs right there
+    caller_umask: int | None = None
 
 
 class Finding(Struct, frozen=True):

@@ -1,13 +1,14 @@
-"""`stoker cancel`."""
+"""`stoker cancel` and `abandon`."""
 
 import click
 
 from stoker.cli.options import JOB_ID, ineffective, output_option, refused, skypilot_config
-from stoker.cli.output import can_ask, report, report_json
+from stoker.cli.output import can_ask, command_line, report, report_json, warn
 from stoker.cli.session import call
 from stoker.cli.wording import jobs_named
 from stoker.client.interface import Client
 from stoker.client.records import Cancellation
+from stoker.errors import StokerError
 
 ALWAYS_GRACEFUL = "there are no cached mounts to flush, and every job gets SIGTERM first"
 
@@ -58,3 +59,22 @@ def cancel(
         report(f"{jobs_named(result.already_ended).capitalize()} had already ended.")
     if not result.cancelled and not result.already_ended:
         report("There are no unfinished jobs to cancel.")
+
+
+@click.command()
+@click.argument("job_id", type=JOB_ID, metavar="ID")
+def abandon(job_id: int) -> None:
+    """Give up a clean-up whose host is gone for good.
+
+    stoker stops retrying, and counts the job's CPUs and GPUs as free. Whatever is left on the
+    host is not stopped. The job's outcome stays as it is.
+    """
+    left = call(lambda client: client.abandon(job_id))
+    if not left:
+        raise StokerError(
+            f"Job {job_id} has no clean-up that is failing. To stop a job whose host is gone, "
+            f"first run `{command_line(f'cancel {job_id}')}`."
+        )
+    report(f"Gave up cleaning up after job {job_id}.")
+    for key, infra in left.items():
+        warn(f"{key} may still be on {infra}. It is removed if stoker sees it there again.")

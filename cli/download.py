@@ -8,6 +8,7 @@ from stoker.cli.options import JOB_ID, output_option
 from stoker.cli.output import printable, report, report_json, say
 from stoker.cli.session import call
 from stoker.cli.wording import counted
+from stoker.host.user import absolute_path
 
 
 @click.command()
@@ -19,12 +20,14 @@ def download(job_id: int, folder: Path | None, as_json: bool) -> None:
 
     FOLDER is ./job-ID unless you give one.
     """
-    into = (folder or Path(f"job-{job_id}")).absolute()
-    files = call(lambda client: client.download(job_id, into))
+    into = absolute_path(folder or f"job-{job_id}")
+    result = call(lambda client: client.download(job_id, into))
+    files, same = result.files, len(result.files) - result.copied
     if as_json:
         report_json({"folder": str(into), "files": [str(file) for file in files]})
     elif files:
         report("\n".join(printable(str(file)) for file in files))
-        say(f"Copied {counted(len(files), 'file')} to {into}.", "dim")
+        rest = f"; {same:,} already there" if same else ""
+        say(f"Copied {counted(result.copied, 'file')} to {into}{rest}.", "dim")
     else:
         say(f"Job {job_id} has no files to copy.")

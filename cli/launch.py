@@ -1,6 +1,5 @@
 """`stoker launch`."""
 
-import os
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -67,8 +66,6 @@ def launch(
         raise click.UsageError("The command is empty.")
     request = LaunchRequest(
         job=load_job(Path(path), overrides) if path else command_job(entrypoint, overrides),
-        folder=os.getcwd(),
-        environ=dict(os.environ),
         num_jobs=num_jobs,
         pool=pool,
         workspace=workspace,

@@ -58,6 +58,8 @@ def status(as_json: bool) -> None:
                 for each in service.cleanups
             ],
         )
+        if any(each.error for each in service.cleanups):
+            report("If a host is gone for good: stoker abandon JOB", "dim")
     for problem in service.problems:
         report(f"Problem: {printable(problem)}", "yellow")
 

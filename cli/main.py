@@ -21,6 +21,7 @@ COMMANDS = {
     "logs": "logs:logs",
     "wait": "wait:wait",
     "cancel": "cancel:cancel",
+    "abandon": "cancel:abandon",
     "download": "download:download",
     "exec": "execute:execute",
     "validate": "validate:validate",

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from stoker.client.logs import attempt_logs, cleaned_note
 from stoker.client.reading import summary_of
+from stoker.client.records import Download
 from stoker.errors import StokerError
 from stoker.host.home import Home
 from stoker.state import log_files
@@ -32,7 +33,7 @@ async def download_logs(store: Store, job_id: int, into: Path, *, controller: bo
     return folder
 
 
-async def download_results(store: Store, job_id: int, into: Path) -> list[Path]:
+async def download_results(store: Store, job_id: int, into: Path) -> Download:
     job = await store.read(load_job, job_id)
     if job.results_cleaned_at is not None:
         raise StokerError(f"Job {job_id}'s files have been removed (`retention.results`).")
@@ -64,18 +65,22 @@ def _walk(source: Path, target: Path) -> Iterator[tuple[Path, Path]]:
                 yield path, target / path.relative_to(source)
 
 
-def _copy(pairs: list[tuple[Path, Path]]) -> list[Path]:
+def _copy(pairs: list[tuple[Path, Path]]) -> Download:
     """All or nothing: a file that is in the way, and differs, stops it before it begins."""
     for source, target in pairs:
         if os.path.lexists(target) and not _is_same(source, target):
             raise StokerError(
                 f"{target} exists, and stoker never overwrites a file. Give another folder."
             )
-    for source, target in pairs:
-        if not os.path.lexists(target):
-            target.parent.mkdir(parents=True, exist_ok=True)
+    missing = [(source, target) for source, target in pairs if not os.path.lexists(target)]
+    for source, target in missing:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
             shutil.copy2(source, target, follow_symlinks=False)
-    return [target for _, target in pairs]
+        except OSError:
+            target.unlink(missing_ok=True)  # or half a file would be in the next try's way
+            raise
+    return Download([target for _, target in pairs], len(missing))
 
 
 def _is_same(one: Path, other: Path) -> bool:

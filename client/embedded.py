@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from stoker.client import reading
 from stoker.client.records import (
     Cancellation,
+    Download,
     HostRecord,
     InfraCheck,
     JobDetail,
@@ -81,15 +82,13 @@ class EmbeddedClient:
     async def queue(self, query: Query) -> QueuePage:
         view = self._view()
         page = await self._store.read(reading.queue_page, query, User.current().hash, view)
-        if not view.is_served and not all(each.status.is_terminal() for each in page.records):
-            self._start_service(unless_stopped=True)
+        await self._revive_for_open_jobs()
         return page
 
     async def show(self, job_id: int) -> JobDetail:
         view = self._view()
         detail = await self._store.read(reading.job_detail, job_id, view)
-        if not view.is_served and not detail.status.is_terminal():
-            self._start_service(unless_stopped=True)
+        await self._revive_for_open_jobs()
         return detail
 
     async def cancel(self, job_ids: Sequence[int]) -> Cancellation:
@@ -97,6 +96,12 @@ class EmbeddedClient:
 
     async def cancel_all(self, *, all_users: bool = False) -> Cancellation:
         return await self._cancel(None, all_users=all_users)
+
+    async def abandon(self, job_id: int) -> dict[str, str]:
+        from stoker.state.cleanups import abandon
+
+        attempts = await self._store.write(abandon, job_id, User.current().name, time.time())
+        return {attempt.key: attempt.infra for attempt in attempts}
 
     async def wait(
         self,
@@ -132,7 +137,7 @@ class EmbeddedClient:
 
         return await download_logs(self._store, job_id, into, controller=controller)
 
-    async def download(self, job_id: int, into: Path) -> list[Path]:
+    async def download(self, job_id: int, into: Path) -> Download:
         from stoker.client.downloads import download_results
 
         return await download_results(self._store, job_id, into)
@@ -196,6 +201,8 @@ class EmbeddedClient:
         signals.send(self._home, done.stopping)
         if done.stopping:
             self._start_service()
+        else:
+            await self._revive_for_open_jobs()
         return Cancellation(sorted(done.ended + done.stopping), done.already_ended)
 
     def _config(self) -> Config:
@@ -217,6 +224,11 @@ class EmbeddedClient:
 
     def _view(self) -> reading.View:
         return reading.View(self._home, self._config(), time.time(), service.is_running(self._home))
+
+    async def _revive_for_open_jobs(self) -> None:
+        """A job that has ended is still open while it has machines to release."""
+        if not service.is_running(self._home) and await self._store.read(listing.has_open_jobs):
+            self._start_service(unless_stopped=True)
 
     def _start_service(self, *, unless_stopped: bool = False) -> str | None:
         """Never raises, since by now the job is accepted. Returns what the user should know."""

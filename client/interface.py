@@ -6,6 +6,7 @@ from typing import Protocol
 
 from stoker.client.records import (
     Cancellation,
+    Download,
     HostRecord,
     InfraCheck,
     JobDetail,
@@ -46,6 +47,9 @@ class Client(Protocol):
 
     async def cancel_all(self, *, all_users: bool = False) -> Cancellation: ...
 
+    async def abandon(self, job_id: int) -> dict[str, str]:
+        """Give up the job's failing clean-ups. Returns the infra of each, by its machines' key."""
+
     async def wait(
         self,
         job_ids: Sequence[int] | None,
@@ -70,8 +74,8 @@ class Client(Protocol):
     async def download_logs(self, job_id: int, into: Path, *, controller: bool = False) -> Path:
         """Copy the log files to a new folder under `into`, and return that."""
 
-    async def download(self, job_id: int, into: Path) -> list[Path]:
-        """Copy its results and checkpoint to `into`, overwriting nothing. Returns the files."""
+    async def download(self, job_id: int, into: Path) -> Download:
+        """Copy its results and checkpoint to `into`, overwriting nothing."""
 
     def exec(
         self, job_id: int, command: Sequence[str], *, rank: int = 0

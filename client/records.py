@@ -1,5 +1,6 @@
 """What the client's operations take and return. Times are epoch seconds."""
 
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
@@ -126,6 +127,11 @@ class LogNote(Struct, frozen=True):
 class Cancellation(Struct, frozen=True):
     cancelled: list[int]  # ended at once, or being stopped
     already_ended: list[int]
+
+
+class Download(Struct, frozen=True):
+    files: list[Path]
+    copied: int  # the rest were there already, and the same
 
 
 class HostRecord(Struct, frozen=True, kw_only=True):

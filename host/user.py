@@ -1,10 +1,14 @@
-"""Who is calling."""
+"""Who is calling, and from where."""
 
 import os
 import pwd
 import zlib
+from contextlib import suppress
+from pathlib import Path
 
 from msgspec import Struct
+
+from stoker.errors import StokerError
 
 
 class User(Struct, frozen=True):
@@ -17,6 +21,31 @@ class User(Struct, frozen=True):
         name = os.environ.get("SKYPILOT_USER") or _account_name()
         digest = f"{zlib.crc32(os.fsencode(name)):08x}"
         return cls(name, os.environ.get("SKYPILOT_USER_ID") or digest)
+
+
+def current_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise StokerError(
+            "The current folder has been deleted. Change to one that exists."
+        ) from None
+
+
+def absolute_path(path: str | os.PathLike[str]) -> Path:
+    expanded = Path(path).expanduser()
+    return expanded if expanded.is_absolute() else current_folder() / expanded
+
+
+def current_umask() -> int:
+    with suppress(OSError), open("/proc/self/status", "rb") as status:
+        for line in status:
+            if line.startswith(b"Umask:"):
+                return int(line.split()[1], 8)
+    # Elsewhere it can be read only by setting it, which other threads may notice.
+    umask = os.umask(0o077)
+    os.umask(umask)
+    return umask
 
 
 def _account_name() -> str:

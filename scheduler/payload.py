@@ -23,6 +23,7 @@ class Payload(Struct, frozen=True):
     num_jobs: int
     folder: str  # the caller's
     environ: dict[str, str]  # the caller's, if a task may run on the caller's machine
+    umask: int | None = None  # the caller's
 
 
 def seal(store: Store, payload: Payload) -> bytes:

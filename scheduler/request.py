@@ -1,9 +1,11 @@
 """What a submission takes and gives."""
 
+import os
 from collections.abc import Callable
 
-from msgspec import Struct
+from msgspec import Struct, field
 
+from stoker.host.user import current_folder, current_umask
 from stoker.spec.task import JobSpec
 
 MAX_JOBS_PER_CALL = 100_000
@@ -14,8 +16,10 @@ Progress = Callable[[str, int, int], None]
 
 class LaunchRequest(Struct, frozen=True, kw_only=True):
     job: JobSpec
-    folder: str  # the caller's: relative paths start here
-    environ: dict[str, str]  # the caller's
+    # The next three are the caller's. Relative paths start in its folder.
+    folder: str = field(default_factory=current_folder)
+    environ: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+    umask: int = field(default_factory=current_umask)
     num_jobs: int = 1
     pool: str | None = None
     workspace: str = "default"

@@ -153,7 +153,10 @@ class Submitter:
                 )
                 for task, safe in zip(job.tasks, shown.tasks, strict=True)
             ),
-            sealed=seal(self._store, Payload(job, tuple(files), count, request.folder, environ)),
+            sealed=seal(
+                self._store,
+                Payload(job, tuple(files), count, request.folder, environ, request.umask),
+            ),
             summary=json.dumps(summary),
             user_yaml=shown.source,
             entrypoint=request.entrypoint and mask_text(job, request.entrypoint),

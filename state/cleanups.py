@@ -47,6 +47,23 @@ async def record_retry(
                 settle(book, job)
 
 
+async def abandon(tx: Transaction, job_id: int, by: str, now: float) -> list[AttemptRow]:
+    """Stop retrying the job's failed clean-ups. The sweep still removes what it finds of them."""
+    async with Ledger(tx, now) as book:
+        job = await book.load_one(job_id)
+        stuck = [a for a in job.attempts if a.custodian is Custodian.DAEMON and a.cleanup_error]
+        for attempt in stuck:
+            text = (
+                f"{by} gave up attempt {attempt.number}'s clean-up, so {attempt.key} may still be "
+                f"on {attempt.infra}. The last error was: {attempt.cleanup_error}"
+            )
+            book.note(job, text, attempt.task_id)
+            await _let_go(book, attempt)
+        if stuck and job.is_settled and job.condemned is None:
+            settle(book, job)
+    return stuck
+
+
 async def outstanding(tx: Transaction) -> list[tuple[Job, AttemptRow]]:
     ids = await tx.column("SELECT job_id FROM attempts WHERE custodian = ?", Custodian.DAEMON)
     return [
@@ -79,9 +96,7 @@ async def _apply(book: Ledger, job: Job, attempt: AttemptRow, cleanup: Cleanup) 
     if cleanup.released:
         if attempt.cleanup_error:
             book.note(job, f"Attempt {attempt.number} is cleaned up.", attempt.task_id)
-        attempt.custodian = attempt.cleanup_at = attempt.cleanup_error = None
-        await allocations.free(book.tx, attempt)
-        book.tx.wake(Topic.QUEUE)
+        await _let_go(book, attempt)
     elif cleanup.error:
         if attempt.cleanup_error is None:
             text = f"Attempt {attempt.number}'s clean-up will be retried: {cleanup.error}"
@@ -93,3 +108,9 @@ async def _apply(book: Ledger, job: Job, attempt: AttemptRow, cleanup: Cleanup) 
     else:
         book.note(job, "Its machines are kept for `stoker exec`.", attempt.task_id)
         hand_to_daemon(book, attempt, book.now + cleanup.keep_for)
+
+
+async def _let_go(book: Ledger, attempt: AttemptRow) -> None:
+    attempt.custodian = attempt.cleanup_at = attempt.cleanup_error = None
+    await allocations.free(book.tx, attempt)
+    book.tx.wake(Topic.QUEUE)

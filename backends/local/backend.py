@@ -11,6 +11,8 @@ from collections.abc import AsyncGenerator, AsyncIterable, Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from stoker.backends.interface import (
     Attempt,
     Backend,
@@ -41,6 +43,7 @@ from stoker.host.watch import FolderWatcher, wait_for_wake
 
 _LOG_PIECE = 2**18
 _RETRY_SECONDS = 2
+_GPU_REFRESH_SECONDS = 10
 _PRUNE_SECONDS = 86_400
 _INCURABLE = (errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.E2BIG)
 
@@ -97,7 +100,10 @@ class LocalBackend(Backend):
             settings.memory_gb or capacity.usable_memory_gb(),
             (await capacity.usable_gpus(settings))[0],
         )
-        return Inventory((host,), frozenset(features), ranks_share_a_host=True)
+        inventory = Inventory((host,), frozenset(features), ranks_share_a_host=True)
+        if host.gpus and settings.declared_gpus is None:  # others may take one, or give it back
+            return replace(inventory, refresh_seconds=_GPU_REFRESH_SECONDS)
+        return inventory
 
     async def acquire(self, machines: Machines) -> None:
         return None

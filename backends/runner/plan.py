@@ -72,12 +72,14 @@ class Plan(Struct, frozen=True, kw_only=True):
             "startup": self.startup,
             "image_shell": not self.shared_machine,
             "prelude": self.prelude,
+            "umask": None if workload.caller_umask is None else f"{workload.caller_umask:03o}",
             "image": self.image,
         }
         if self.image:
             gpus = ",".join(map(str, shares[self.rank].gpus)) if shares else "inherit"
             words |= {"runtime": self.container_runtime, "gpus": gpus}
         account = {name: self.base_env[name] for name in ("PATH", "HOME") if name in self.base_env}
+        harmless = {name: workload.env[name] for name in sorted(workload.public_names)}
         # Kept on disk, for `exec`.
         public = [f"_{name}={_word(value) if value else ''}" for name, value in words.items()] + [
             _array("mounts", map(normal_destination, workload.mounts)),
@@ -85,6 +87,7 @@ class Plan(Struct, frozen=True, kw_only=True):
             _array("setup_env", _assignments(self.variables.setup) if workload.setup else ()),
             _array("run_env", _assignments(self.variables.run)),
             f"[[ ${{_base+set}} ]] || {_array('base', _assignments(account))}",
+            f"[[ ${{_env+set}} ]] || {_array('env', _assignments(harmless))}",
         ]
         text = "\n".join(
             [

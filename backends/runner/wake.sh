@@ -138,6 +138,7 @@ apply_variables() { # NAME=VALUE, or NAME to unset it
 
 enter() { # PHASE COMMAND...
     ((${#_binds[@]} == 0)) || enter_mount_namespace "$@"
+    [[ ! $_umask ]] || umask "$_umask"
     enter_account
     [[ ! $_private_home || -e $_stem.home ]] || { furnish_home && : >"$_stem.home"; }
     ((${#_env[@]} == 0)) || export "${_env[@]}"

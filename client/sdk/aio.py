@@ -1,6 +1,5 @@
 """The SDK's calls, as coroutines. Arguments are SkyPilot's, in its order."""
 
-import os
 import sys
 import warnings
 from collections.abc import AsyncGenerator, Iterable, Sequence
@@ -18,6 +17,7 @@ from stoker.client.sdk.log_text import SAVED_LOGS
 from stoker.client.sdk.records import FIELDS, JobRecord
 from stoker.client.sdk.task import FilePath, Task
 from stoker.errors import SpecError
+from stoker.host.user import absolute_path
 from stoker.scheduler.request import LaunchRequest
 from stoker.spec.node import suggest
 from stoker.spec.query import Query
@@ -38,8 +38,6 @@ async def launch(
     job, entrypoint = job_of(task, name)
     request = LaunchRequest(
         job=job,
-        folder=os.getcwd(),
-        environ=dict(os.environ),
         num_jobs=1 if num_jobs is None else _whole("num_jobs", num_jobs, least=1),
         pool=pool,
         entrypoint=entrypoint,
@@ -214,15 +212,15 @@ async def download_logs(
     local_dir: FilePath = SAVED_LOGS,
 ) -> dict[int, str]:
     """Copy a job's log files to a new folder under `local_dir`. Returns it, by the job's id."""
-    found, into = await _find(name, job_id), Path(local_dir).expanduser().absolute()
+    found, into = await _find(name, job_id), absolute_path(local_dir)
     folder = await with_client(lambda c: c.download_logs(found, into, controller=controller))
     return {found: str(folder)}
 
 
 async def download(job_id: int, local_dir: FilePath) -> list[Path]:
     """Copy a job's results and checkpoint, overwriting nothing. Returns the files."""
-    job_id, into = _whole("job_id", job_id), Path(local_dir).expanduser().absolute()
-    return await with_client(lambda client: client.download(job_id, into))
+    job_id, into = _whole("job_id", job_id), absolute_path(local_dir)
+    return (await with_client(lambda client: client.download(job_id, into))).files
 
 
 def _log(

@@ -75,6 +75,23 @@ def test_a_task_file_says_what_was_left_out_and_where_its_results_are(run, monke
     (copied,) = [path for path in data(run("download 1 -o json"))["files"] if "out.txt" in path]
     assert Path(copied).is_relative_to(Path.cwd() / "job-1")
     assert Path(copied).read_text() == "flag file copied\n"
+    assert "Copied 0 files" in run("download 1").stderr
+
+
+def test_exec_sees_the_jobs_variables_but_no_secret(run, stoker):
+    envs = "--env LR=0.1 --env HF_TOKEN=hush-one --secret S=hush-two --env COPY=x-hush-two"
+    run(f"launch -d {envs} 'echo up; sleep 900'")
+    stoker.wait_for(1, "RUNNING")
+    seen = run("exec 1 env").stdout.splitlines()
+    assert {"LR=0.1", "STOKER_JOB_ID=1", "SKYPILOT_NUM_NODES=1"} <= set(seen)
+    assert not [line for line in seen if "hush" in line]
+    assert not [path for path in stoker.home.root.rglob("*.plan") if "hush" in path.read_text()]
+
+
+def test_a_deleted_current_folder_is_named_as_the_cause(run):
+    Path.cwd().rmdir()
+    for line in ("launch true", "download 1"):
+        assert "current folder has been deleted" in run(line, code=1).stderr
 
 
 def test_a_pipeline_has_a_row_and_a_log_for_each_task(run):

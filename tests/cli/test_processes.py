@@ -149,3 +149,15 @@ def test_listing_jobs_in_a_pipe_imports_nothing_that_it_does_not_use(shell):
     loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "aiosqlite" in loaded
     assert not loaded & {"rich", "stoker.spec.job_file", "stoker.client.sdk.aio"}
+
+
+def test_a_job_gets_its_submitters_umask_and_not_the_services(stoker):
+    for umask in (0o077, 0o002):
+        assert stoker.cli("launch", "umask", umask=umask, check=True).stdout == f"{umask:04o}\n"
+
+
+def test_a_job_launches_into_the_home_that_runs_it(stoker, tmp_path):
+    (tmp_path / ".stoker").symlink_to(stoker.home.root)
+    default_home = {"STOKER_HOME": "", "HOME": str(tmp_path)}
+    task = stoker.task_file(run="stoker show $STOKER_JOB_ID")
+    assert "Job 1 (" in stoker.cli("launch", task, env=default_home, check=True).stdout

@@ -109,6 +109,14 @@ class ScriptsContract:
         assert await job.prints("\n") == f"{len(secret)} clean\n"
         assert await job.bash(count_processes(secret)) == "0\n"
 
+    async def test_exec_sees_the_variables_that_are_not_secret(self, harness):
+        env = {"PLAIN": "it's\nplain", "HIDDEN": "hush"}
+        run = 'echo "$HIDDEN"; sleep 900'
+        job = await harness.launch(run, env=env, public_names=frozenset({"PLAIN"}))
+        await job.prints("hush")
+        words = '"$PLAIN" "$HIDDEN" $SKYPILOT_NODE_RANK ${STOKER_CHECKPOINT_DIR:+set}'
+        assert await job.exec("bash", "-c", f"printf '%s|' {words}") == (b"it's\nplain||0|set|", 0)
+
     async def test_exec_runs_beside_the_attempt(self, harness):
         job = await harness.launch('echo "$PWD $HOME"; sleep 900')
         assert await job.prints("\n") == await job.bash('echo "$PWD $HOME"')

@@ -59,6 +59,17 @@ def test_cgroup_limits_count(tmp_path, membership, files):
     assert (usable_cpus(tmp_path), usable_memory_gb(tmp_path)) == (1, 0.5)
 
 
+async def test_a_gpu_that_someone_is_using_is_busy_and_looked_at_again(rig, tmp_path, monkeypatch):
+    script = f"#!/bin/sh\ncase $1 in --query-gpu=*) echo '{LISTING}' ;; *) echo GPU-bb ;; esac"
+    (tmp_path / "nvidia-smi").write_text(script)
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    inventory = await rig.backend.inventory()
+    assert [gpu.busy for gpu in inventory.hosts[0].gpus] == [False, True]
+    assert inventory.refresh_seconds == 10
+
+
 async def test_settings_override_what_is_detected(rig):
     rig.configure(cpus=64, memory="512MB", gpus="L4:1")
     (host,) = (await rig.backend.inventory()).hosts
