@@ -144,6 +144,15 @@ async def test_settings_meant_for_a_person_at_a_terminal_are_ignored(hosts, conn
     assert await run_script(connect(config).shell("host1"), "printf 'a\\n'") == b"a\n"
 
 
+async def test_the_users_own_config_and_known_hosts_are_the_default(hosts, connect, monkeypatch):
+    folder = hosts.folder / ".ssh"
+    folder.mkdir()
+    shutil.copy(os.environ["STOKER_TEST_SSH_KNOWN_HOSTS"], folder)
+    (folder / "config").write_text(f"Include {config_without(hosts, 'KnownHostsFile', '')}\n")
+    monkeypatch.setenv("HOME", str(hosts.folder))
+    assert await name_of(connect(None), hosts.addresses["host2"]) == "host2"
+
+
 async def test_a_host_may_be_written_with_its_user_and_port(hosts, connect):
     config = config_without(hosts, "  Port ", "")
     assert await name_of(connect(config), f"root@host2:{hosts.port}") == "host2"

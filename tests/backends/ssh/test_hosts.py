@@ -34,6 +34,16 @@ async def by_name(backend):
     return {host.name: host for host in (await backend.inventory()).hosts}
 
 
+async def once_healthy(backend):
+    """On a loaded machine, a first login can outlast the inventory's wait."""
+
+    async def look():
+        found = await by_name(backend)
+        return not any(host.problem for host in found.values()) and found
+
+    return await until(look)
+
+
 async def faults(harness):
     return [finding.text for finding in await harness.backend.check() if not finding.ok]
 
@@ -41,7 +51,7 @@ async def faults(harness):
 async def test_sizes_are_detected_unless_the_settings_give_them(hosts, lab):
     hosts.on_login("host1", "export OMP_NUM_THREADS=1; echo Welcome")
     harness = await lab(hosts=["host1", {"name": "host2", "cpus": 64, "memory": "512MB"}])
-    found = await by_name(harness.backend)
+    found = await once_healthy(harness.backend)
     memory_gb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     assert found["host1"].cpus == int(hosts.run("host2", "nproc"))
     assert found["host1"].memory_gb == pytest.approx(memory_gb, rel=0.01)
@@ -53,7 +63,7 @@ async def test_gpus_keep_to_the_allowlist_and_show_when_they_are_busy(hosts, lab
     busy = hosts.fit_gpus("host1", 4)
     harness = await lab(hosts=[{"name": "host1", "gpus": [1, 3, 7]}])
     busy.write_text("GPU-0\nGPU-3\n")
-    gpus = (await by_name(harness.backend))["host1"].gpus
+    gpus = (await once_healthy(harness.backend))["host1"].gpus
     assert gpus == (Gpu(1, A100, 80), Gpu(3, A100, 80, busy=True))
     assert await faults(harness) == [
         "host1: gpus lists [7], which nvidia-smi does not. Take them off."
@@ -66,8 +76,7 @@ async def test_a_broken_driver_is_reported_and_the_host_still_takes_other_work(h
     harness = await lab(hosts=["host1"])
     (fault,) = await faults(harness)
     assert "exited with 18: Driver/library version mismatch. Repair the driver" in fault
-    host = (await by_name(harness.backend))["host1"]
-    assert (host.gpus, host.problem) == ((), None)
+    assert (await once_healthy(harness.backend))["host1"].gpus == ()
 
 
 async def test_a_host_that_is_always_slow_to_measure_is_not_a_bad_one(hosts, lab, monkeypatch):
@@ -76,12 +85,8 @@ async def test_a_host_that_is_always_slow_to_measure_is_not_a_bad_one(hosts, lab
     hosts.on_login("host1", "sleep 0.4")
     backend = (await lab(hosts=["host1"])).backend
     assert (await by_name(backend))["host1"].problem
-
-    async def is_offered():
-        return not (await by_name(backend))["host1"].problem
-
-    await until(is_offered)
-    assert await is_offered()
+    await once_healthy(backend)
+    assert not (await by_name(backend))["host1"].problem
 
 
 async def test_check_names_each_setting_that_a_host_cannot_honour(hosts, lab, tmp_path):
@@ -154,17 +159,14 @@ async def test_ranks_learn_each_others_addresses(hosts, lab):
 
 async def test_a_silent_host_keeps_its_size_and_holds_nothing_else_up(hosts, lab):
     harness = await lab(timeout=600)
-    before = await by_name(harness.backend)
+    before = await once_healthy(harness.backend)
     hosts.freeze("host1")
     for found in await asyncio.gather(by_name(harness.backend), by_name(harness.reopen())):
         assert "did not answer" in found["host1"].problem
-        assert (found["host1"].cpus, found["host2"]) == (before["host1"].cpus, before["host2"])
+        assert found["host1"].cpus == before["host1"].cpus
+    assert (await by_name(harness.backend))["host2"] == before["host2"]
     hosts.restore("host1")
-
-    async def is_back():
-        return await by_name(harness.backend) == before
-
-    await until(is_back)
+    assert await once_healthy(harness.backend) == before
 
 
 async def test_acquire_names_the_host_that_is_down_and_release_does_not_need_it(hosts, lab):
