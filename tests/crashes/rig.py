@@ -157,8 +157,9 @@ class Rig:
 
     def _is_at_rest(self):
         points = self._trace()
-        has_returned = self.victim() or all(p.replace("before", "after") in points for p in points)
-        return has_returned and not any(self.stoker.home.signals.iterdir())
+        have_returned = all(point.replace("before", "after") in points for point in points)
+        is_over = self.victim() or (have_returned and self._is_whole())
+        return is_over and not any(self.stoker.home.signals.iterdir())
 
     def _is_surveyed(self):
         return len({host.infra for host in self.stoker.call(lambda c: c.hosts())}) == 2

@@ -1,0 +1,41 @@
+"""A real SIGKILL before and after each commit and each side effect. `injection/` names them."""
+
+import pytest
+
+from tests.crashes import scenarios
+
+# With each, steps that its points must include, so that a listing cannot come out empty unseen.
+SCENARIOS = {
+    scenarios.pipeline_with_a_restart: ["commit of claim #3", "start #3", "release #3"],
+    scenarios.cancel_while_running: ["commit of cancel #1", "sending a signal file #1", "stop #1"],
+    scenarios.cancel_before_the_start: ["commit of cancel #1", "removing a signal file #1"],
+    scenarios.cancel_before_the_start_is_recorded: ["commit of cancel #1", "stop #1"],
+    scenarios.adoption: ["commit of disown #1", "starting stoker.controller #1"],
+    scenarios.controller_death_that_fails_the_job: ["commit of fail #1", "release #1"],
+    scenarios.callbacks: ["commit of mark_delivered #3"],
+    scenarios.launch_at_a_provider: ["acquire #1", "commit of record_handle #1"],
+    scenarios.recovery_from_a_preemption: ["commit of record_end #2", "release #2"],
+    scenarios.cancel_while_the_provider_creates: ["commit of cancel #1", "release #1"],
+    scenarios.clean_up_that_fails_at_first: ["release #2", "commit of record_retry #1"],
+    scenarios.submission: ["commit of submit #1"],
+    scenarios.first_submission_ever: ["commit of bind #1", "starting stoker.daemon #1"],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.__name__)
+def test_a_crash_at_every_step_ends_in_the_right_state(rig, scenario):
+    points = rig.list_points(scenario)
+    for step in SCENARIOS[scenario]:
+        assert {f"before {step}", f"after {step}"} <= set(points), points
+    for point in points:
+        rig.crash_at(scenario, point)
+    print(f"{scenario.__name__}: crashed at {len(points)} points: {', '.join(points)}")
+
+
+def test_a_crash_at_the_riskiest_steps_ends_in_the_right_state(rig):
+    rig.crash_at(scenarios.pipeline_with_a_restart, "after start #1")
+    rig.crash_at(scenarios.launch_at_a_provider, "after acquire #1")
+    rig.crash_at(scenarios.cancel_before_the_start_is_recorded, "before stop #1")
+    rig.crash_at(scenarios.first_submission_ever, "after commit of submit #1")
