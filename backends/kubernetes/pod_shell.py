@@ -19,11 +19,13 @@ UID_VARIABLE = "STOKER_POD_UID"
 
 # UID MARK COMMAND... `exec` goes by name, which another pod may have taken since. And when its
 # process exits, Kubernetes may drop the output still on its way, yet report success. So each
-# stream ends with the mark and the exit code, and the process stays for them to arrive.
+# stream ends with the mark and the exit code, and the process stays for them to arrive. Through
+# `cat`, the mark also comes after the output of a child that the command has detached.
 _WRAPPER = f"""
-if [[ ${UID_VARIABLE} == "$0" ]]; then "${{@:2}}"
+if [[ ${UID_VARIABLE} == "$0" ]]; then "${{@:2}}" | cat
 else echo "another pod has taken its name" >&2; (exit 125); fi
-printf -v end '%s%03d' "$1" $?; printf %s "$end"; printf %s "$end" >&2; exec sleep 30"""
+printf -v end '%s%03d' "$1" "${{PIPESTATUS[0]}}"
+printf %s "$end"; printf %s "$end" >&2; exec sleep 30"""
 _CODE_DIGITS = 3
 _STDIN, _STDOUT, _STDERR, _STATUS, _CLOSE = b"\0", b"\1", b"\2", b"\3", b"\xff"
 _FRAME = 2**16

@@ -130,10 +130,15 @@ open_log_pipe() {
 }
 
 start_copier_unless_silent() {
-    local byte=
+    local byte='' tries=50
     exec 5>&-
-    IFS='' read -r -d '' -n 1 -t 0.05 -u 4 byte
-    case $?,$byte in
+    # A read that times out may drop a NUL, so the waiting is done on a pipe that stays empty.
+    {
+        read -r -u 6 _
+        until read -t 0 -u 4 || ((--tries == 0)); do read -r -t 0.001 _ <>/proc/self/fd/6; done
+    } 6<<<''
+    ((tries)) && IFS='' read -r -d '' -n 1 -u 4 byte
+    case $((tries ? $? : 2)),$byte in
     1,) return ;;
     0,) printf '\0' >&3 ;;
     *) printf %s "$byte" >&3 ;;

@@ -1,5 +1,6 @@
 """What a task's keys make of its pods, and why they wait."""
 
+import asyncio
 import base64
 import json
 
@@ -7,6 +8,7 @@ import pytest
 
 from stoker.backends.interface import BackendError, RejectedError, Workload
 from stoker.backends.observation import Absent, Exited, Lost
+from stoker.backends.remote.shell import open_script, run_script
 from stoker.spec.resources import Accelerator, Amount
 from stoker.spec.status import AttemptStatus
 from tests.backends.contract.harness import retry
@@ -198,3 +200,16 @@ async def test_secrets_are_secrets_and_in_no_pod_spec_or_url(tmp_path, relay):
         assert login["auths"]["localhost"]["password"] == "hush-password"
         await job.release()
         assert objects("secrets", selector) == []
+
+
+async def test_a_commands_output_is_whole_for_a_slow_reader_and_from_a_detached_child(harness):
+    job = await harness.prepare()
+    shell = (await job.backend.node(job.machines, 0)).shell
+    assert await run_script(shell, "(sleep 0.3; echo late) &") == b"late\n"
+    length = 0
+    async with open_script(shell, "head -c 8000000 /dev/zero") as session:
+        while piece := await session.read():
+            length += len(piece)
+            await asyncio.sleep(len(piece) / 8e6)
+        await session.expect_success()
+    assert length == 8_000_000
