@@ -30,4 +30,5 @@ async def _end_overdue(tx: Transaction, config: Config, now: float) -> None:
         jobs = await book.load(await queue.overdue(tx, now))
         reasons = await explain(tx, jobs, config, now)
         for job in jobs:
-            queue.give_up(book, job, f"It did not start within `max_wait`. {reasons[job.id]}")
+            text = f"It did not start within `max_wait`. {reasons.get(job.id, '')}"
+            queue.give_up(book, job, text.rstrip())

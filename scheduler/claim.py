@@ -19,7 +19,6 @@ from stoker.state import allocations, meta, ownership, queue
 from stoker.state.database import Row, Topic, Transaction
 from stoker.state.ledger import Ledger
 from stoker.state.rows import AttemptRow, Job, TaskRow
-from stoker.state.transitions import IllegalTransitionError
 
 MAX_ADOPTIONS = 100  # in one claim, so that controllers share a dead one's jobs
 _LOOK_AHEAD = 16  # tasks of one shape, past those that some infras have refused
@@ -48,12 +47,9 @@ async def claim(tx: Transaction, claimant: Claimant, budget: Budget, now: float)
         for head, demand, placement in chosen:
             job = jobs[head["job_id"]]
             task = job.tasks[head["task_id"]]
-            try:
+            with ownership.condemned_if_contradictory(book, job):
                 attempt = _attempt(task, demand, placement, claimant, now)
                 queue.start_attempt(book, job, task, attempt, claimant.owner, _where(placement))
-            except IllegalTransitionError as error:
-                _set_aside(book, job, f"Its rows contradict each other: {error}.")
-            else:
                 claimed.placed.append((job, (placement.infra, placement.host)))
         await allocations.allocate(tx, [job.attempts[-1] for job, _ in claimed.placed])
     return claimed
@@ -101,7 +97,8 @@ async def _choose(
             demand, retry = decode_demand(shapes[shape]), Retry.decode(head["retry"])
         except msgspec.DecodeError as error:
             job = await book.load_one(head["job_id"])
-            _set_aside(book, job, f"Its rows cannot be read: {error}.")
+            ownership.condemn(book, job, f"Its rows cannot be read: {error}.")
+            tx.wake(Topic.QUEUE)  # more of them may hide the rest of the queue
             continue
         if shape not in matched:
             matched[shape] = match(demand, sites, config.aliases).candidates
@@ -117,12 +114,6 @@ async def _choose(
         if not retry.refused_by:
             open_shapes.remove(shape)  # the rest of its shape would fare no better
     return chosen
-
-
-def _set_aside(book: Ledger, job: Job, cause: str) -> None:
-    """One bad job must not stop the queue, nor use up this claim's turn."""
-    ownership.condemn(book, job, cause)
-    book.tx.wake(Topic.QUEUE)
 
 
 def _open_to(candidates: list[Candidate], retry: Retry) -> list[Candidate]:

@@ -9,6 +9,7 @@ from stoker.state.database import Transaction
 from stoker.state.ledger import Ledger
 from stoker.state.lifecycle import cancel_later_tasks, end_task, hand_to_daemon, settle
 from stoker.state.listing import unfinished_ids
+from stoker.state.ownership import condemned_if_contradictory
 from stoker.state.rows import Custodian, Job
 
 
@@ -28,7 +29,8 @@ async def cancel(
                 _stop_keeping_machines(book, job)
                 result.already_ended.append(job.id)
             else:
-                _cancel(book, job, f"Cancelled by {by}.")
+                with condemned_if_contradictory(book, job):
+                    _cancel(book, job, f"Cancelled by {by}.")
                 (result.stopping if job.driven_attempt else result.ended).append(job.id)
     return result
 

@@ -8,7 +8,7 @@ from stoker.state import allocations, meta
 from stoker.state.database import Topic, Transaction, storable
 from stoker.state.ledger import Ledger
 from stoker.state.lifecycle import hand_to_daemon, settle
-from stoker.state.ownership import Lease, hold
+from stoker.state.ownership import Lease, condemned_if_contradictory, hold
 from stoker.state.rows import AttemptRow, Custodian, Job, load_jobs
 
 _MAX_RETRY_SECONDS = 300
@@ -44,7 +44,8 @@ async def record_retry(
         if attempt.custodian is Custodian.DAEMON:
             await _apply(book, job, attempt, cleanup)
             if job.is_settled and job.condemned is None:
-                settle(book, job)
+                with condemned_if_contradictory(book, job):
+                    settle(book, job)
 
 
 async def abandon(tx: Transaction, job_id: int, by: str, now: float) -> list[AttemptRow]:

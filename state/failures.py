@@ -9,6 +9,7 @@ from stoker.state.listing import UNFINISHED
 from stoker.state.ownership import condemn
 from stoker.state.rows import Job, load_jobs
 
+_AWAITING_START = (Status.STARTING, Status.RECOVERING, Status.CANCELLING)
 _CONTRADICTIONS = {
     "It was marked DONE while a task was unfinished.": (
         "SELECT id FROM tasks JOIN jobs ON jobs.id = tasks.job_id"
@@ -59,10 +60,12 @@ async def fail(tx: Transaction, job_id: int, real_outcome: Ending | None, now: f
         job.schedule_state = ScheduleState.ALIVE  # whatever it said, it is being wound up
         if attempt := job.driven_attempt:
             if not attempt.status.is_terminal():
+                task = job.tasks[attempt.task_id]
+                if attempt.start_at is None and task.status not in _AWAITING_START:
+                    real_outcome = None  # its rows leave no way to record the start
                 end_attempt(
                     book, job, attempt, real_outcome or Ending(AttemptStatus.CANCELLED, cause)
                 )
-                task = job.tasks[attempt.task_id]
                 if real_outcome and task.status is Status.RUNNING:
                     task.end_at = attempt.end_at
                     book.move_task(job, task, Status(real_outcome.status), real_outcome.reason)
@@ -79,3 +82,4 @@ def _end_unfinished_tasks(book: Ledger, job: Job, cause: str) -> None:
             status = Status.FAILED_CONTROLLER if is_to_blame else Status.CANCELLED
             book.force_task(job, task, status, cause)
     job.status = job.current_task.status
+    job.end_at = job.end_at or book.now

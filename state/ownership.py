@@ -1,6 +1,7 @@
 """Which controller may write a job."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 from msgspec import Struct
 
@@ -9,6 +10,7 @@ from stoker.state.database import Topic, Transaction, storable
 from stoker.state.ledger import Ledger
 from stoker.state.lifecycle import settle
 from stoker.state.rows import Job, load_jobs
+from stoker.state.transitions import IllegalTransitionError
 
 
 class LeaseLostError(Exception):
@@ -64,7 +66,8 @@ async def disown(tx: Transaction, owner: str, cause: str, now: float, *, fail: b
                 book.note(job, cause)
                 # It had an owner, so it has an attempt to see through, whatever its state says.
                 job.schedule_state = ScheduleState.ALIVE
-                settle(book, job)
+                with condemned_if_contradictory(book, job):
+                    settle(book, job)
     return [job.id for job in jobs]
 
 
@@ -76,6 +79,16 @@ def condemn(book: Ledger, job: Job, cause: str) -> None:
     for task in job.tasks:
         task.turn = task.not_before = task.give_up_at = None
     book.tx.wake(Topic.DAEMON)
+
+
+@contextmanager
+def condemned_if_contradictory(book: Ledger, job: Job) -> Iterator[None]:
+    """For a write that no lease covers: one bad job must not fail it for the others, for ever."""
+    try:
+        yield
+    except IllegalTransitionError as error:
+        condemn(book, job, f"Its rows contradict each other: {error}.")
+        book.tx.wake(Topic.QUEUE)  # it may have used up a claim's turn
 
 
 async def record_fault(tx: Transaction, lease: Lease, cause: str, limit: int, now: float) -> int:

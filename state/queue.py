@@ -6,7 +6,7 @@ from stoker.spec.status import AttemptStatus, ScheduleState, Status
 from stoker.state.database import Row, Transaction
 from stoker.state.ledger import Ledger
 from stoker.state.lifecycle import end_task, settle
-from stoker.state.ownership import take
+from stoker.state.ownership import condemned_if_contradictory, take
 from stoker.state.rows import AttemptRow, Custodian, Job, TaskRow
 from stoker.state.transitions import IllegalTransitionError
 
@@ -103,5 +103,6 @@ async def overdue(tx: Transaction, now: float) -> list[int]:
 
 
 def give_up(book: Ledger, job: Job, text: str) -> None:
-    end_task(book, job, job.current_task, Status.FAILED_NO_RESOURCE, text)
-    settle(book, job)
+    with condemned_if_contradictory(book, job):
+        end_task(book, job, job.current_task, Status.FAILED_NO_RESOURCE, text)
+        settle(book, job)

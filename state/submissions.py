@@ -11,6 +11,7 @@ from stoker.state import meta
 from stoker.state.database import Transaction, storable, storable_name
 from stoker.state.ledger import Ledger
 from stoker.state.lifecycle import end_task, settle
+from stoker.state.ownership import condemned_if_contradictory
 from stoker.state.rows import Job, TaskRow
 
 
@@ -84,8 +85,9 @@ async def unfilled(tx: Transaction, reserved_before: float) -> list[int]:
 async def expire(tx: Transaction, reserved_before: float, text: str, now: float) -> None:
     async with Ledger(tx, now) as book:
         for job in await book.load(await unfilled(tx, reserved_before)):
-            end_task(book, job, job.tasks[0], Status.FAILED_PRECHECKS, text)
-            settle(book, job)
+            with condemned_if_contradictory(book, job):
+                end_task(book, job, job.tasks[0], Status.FAILED_PRECHECKS, text)
+                settle(book, job)
 
 
 async def sealed(tx: Transaction, submission_id: int) -> bytes:

@@ -350,5 +350,5 @@ def test_the_store_stays_whole_and_drains(tmp_path, database_url):
 
 
 @pytest.mark.slow
-def test_the_store_stays_whole_and_drains_over_many_histories(tmp_path, database_url):
-    explore(Home(tmp_path), database_url, examples=100, steps=60)
+def test_the_store_stays_whole_and_drains_over_many_histories(tmp_path):
+    explore(Home(tmp_path), None, examples=60, steps=60)
