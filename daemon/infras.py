@@ -4,14 +4,17 @@ import asyncio
 import json
 import logging
 import time
+from contextlib import suppress
 from functools import partial
 
+from stoker.backends.interface import BackendError
 from stoker.daemon.chores import Errands
 from stoker.scheduler.handles import Handles
 from stoker.scheduler.settings import Settings
 from stoker.scheduler.sites import Site, encode_settings, load_sites, survey
 from stoker.spec.config import InfraConfig
 from stoker.state import cleanups, meta
+from stoker.state.rows import AttemptRow
 from stoker.state.store import Store
 
 _SURVEY_PATIENCE = 60
@@ -60,10 +63,14 @@ class Infras:
             return
         for row in known.values():
             if row.custodian is None:
-                log.info("Sweeping %s, which job %d had released", row.key, row.job_id)
-                backend, attempt = self._handles.backend(row), self._handles.attempt(row)
-                await backend.stop(attempt)
-                await backend.release(attempt.machines)
+                self.errands.begin(f"the sweep of {row.key}", partial(self._remove, row))
+
+    async def _remove(self, row: AttemptRow) -> None:
+        log.info("Sweeping %s, which job %d had released", row.key, row.job_id)
+        backend, attempt = self._handles.backend(row), self._handles.attempt(row)
+        with suppress(BackendError):  # a machine that does not answer must go all the same
+            await backend.stop(attempt)
+        await backend.release(attempt.machines)
 
     async def _report_strays(self) -> None:
         strays = {infra: keys for infra, keys in self._strays.items() if keys}

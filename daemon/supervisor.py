@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 import time
 from contextlib import suppress
@@ -90,6 +91,8 @@ class Supervisor:
 
     def _count_death(self, process: ProcessId, member: _Member) -> None:
         member.exit.cancel()
+        with suppress(ChildProcessError):  # an upgrade's exec ends the threads that reap
+            os.waitpid(process.pid, os.WNOHANG)
         self._home.controller_record(process.pid).unlink(missing_ok=True)
         if member.leaving:
             return
