@@ -113,6 +113,8 @@ end_processes() { # GRACE
             signal_scripts TERM
             signal_scripts CONT
         elif ((_now >= deadline)); then
+            # A caller may define it, to see the processes for the last time.
+            declare -F before_kill >/dev/null && { before_kill; unset -f before_kill; }
             signal_scripts KILL
         fi
         sleep "0.$((pause / 10))$((pause % 10))"

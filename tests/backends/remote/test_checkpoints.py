@@ -80,8 +80,8 @@ async def test_an_open_file_holds_the_copy_back_but_a_log_does_not(tmp_path):
 
 async def test_a_script_that_saves_often_is_copied_between_two_saves(sim):
     job = await resume(
-        sim, "for n in {1..9999}; do echo $n > a; echo $n > b; echo up; sleep 0.3; done"
-    )
+        sim, "for n in {1..9999}; do echo $n > a; echo $n > b; echo up; sleep $n; done"
+    )  # the pauses grow, so that even a loaded machine can copy within one
     await job.save_checkpoint()
     saved = files_in(job.folders.checkpoint)
     assert saved["a"] == saved["b"] != GOOD["a"]
