@@ -82,7 +82,8 @@ class Verbs(click.Group):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             if isinstance(error, BrokenPipeError):
                 ctx.exit(PIPE_CLOSED)
-            fail(str(error))
+            place = f"{os.fsdecode(error.filename)}: " if error.filename else ""
+            fail(f"{place}{error.strerror or error}.")
 
 
 class SkyVerbs(click.Group):
@@ -109,8 +110,10 @@ def root_command() -> click.Command:
 def main() -> None:
     # Importing makes many objects and no garbage: collecting among them only delays the start.
     gc.set_threshold(50_000)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if (stream := getattr(sys, name)) is None:  # closed by the caller, as with `>&-`
+            setattr(sys, name, open(os.devnull, mode, errors="replace"))  # noqa: SIM115
+        elif isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
     try:
         root_command().main(prog_name="sky" if run_as_sky() else "stoker")

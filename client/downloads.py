@@ -58,11 +58,24 @@ def _files(home: Home, job: Job, into: Path) -> Iterator[tuple[Path, Path]]:
 
 
 def _walk(source: Path, target: Path) -> Iterator[tuple[Path, Path]]:
-    for folder, subfolders, files in os.walk(source):
+    def refuse(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):
+            raise _unreadable(error.filename)
+
+    for folder, subfolders, files in os.walk(source, onerror=refuse):
         for name in sorted(files + subfolders):
             path = Path(folder, name)
             if path.is_symlink() or path.is_file():
+                if not os.access(path, os.R_OK) and not path.is_symlink():
+                    raise _unreadable(path)
                 yield path, target / path.relative_to(source)
+
+
+def _unreadable(path: Path | str) -> StokerError:
+    return StokerError(
+        f"The job left {path} closed to you, so nothing was copied. Open it with `chmod`, or "
+        "remove it."
+    )
 
 
 def _copy(pairs: list[tuple[Path, Path]]) -> Download:

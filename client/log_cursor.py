@@ -1,6 +1,7 @@
 """Reading one attempt's log files, or one controller log, from where we left off."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from stoker.state import log_files
 
 _CHUNK_BYTES = 2**20
 _MAX_LINE_BYTES = 2**16  # held back while ranks are interleaved; then sent unfinished
+_REDRAW_SECONDS = 5  # between the lines that one rank's progress bar is given
 
 
 class Cursor:
@@ -16,6 +18,7 @@ class Cursor:
         self._paths = paths
         self._offsets = [0] * len(paths)
         self._unfinished = [b""] * len(paths)
+        self._redraw_at = [0.0] * len(paths)
 
     async def keep_last(self, lines: int) -> int:
         """Skip to each rank's last lines. Returns the most that any rank has, up to that many."""
@@ -50,5 +53,9 @@ class Cursor:
         whole = lines + newline
         if len(rest) > _MAX_LINE_BYTES:
             whole, rest = whole + rest + b"\n", b""
+        elif (end := rest.rfind(b"\r", 0, -1)) > 0 and time.monotonic() >= self._redraw_at[rank]:
+            # A progress bar may go for hours without a newline.
+            whole, rest = whole + rest[:end] + b"\n", rest[end:]
+            self._redraw_at[rank] = time.monotonic() + _REDRAW_SECONDS
         self._unfinished[rank] = rest
         return LogText(whole, rank) if whole else None

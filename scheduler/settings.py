@@ -1,6 +1,7 @@
 """The config in force: `config.yaml`, or while that is wrong, the last version that was right."""
 
 import json
+import os
 import zlib
 from contextlib import suppress
 
@@ -62,7 +63,7 @@ class Settings:
         try:
             return zlib.crc32(self._home.config.read_bytes())
         except OSError:
-            return -1 if self._home.config.is_symlink() or self._home.config.exists() else 0
+            return -1 if os.path.lexists(self._home.config) else 0
 
     def _read_checked(self) -> Config:
         from stoker.backends.registry import open_backend

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from stoker.scheduler.demand import Demand, decode_demand
 from stoker.scheduler.matching import Candidate, Matches, Option, match
+from stoker.scheduler.placement import Board
 from stoker.scheduler.recovery import Retry
 from stoker.scheduler.sites import Site, load_sites
 from stoker.spec.config import Config
@@ -95,7 +96,7 @@ async def _queue_reasons(
     demands = {shape: decode_demand(text) for shape, text in (await queue.shapes(tx)).items()}
     matches = {shape: match(demand, sites, config.aliases) for shape, demand in demands.items()}
     infras = {shape: {c.site.name for c in found.candidates} for shape, found in matches.items()}
-    reasons, texts = {}, {}
+    reasons, texts, room = {}, {}, {}
     # Counted from one task to the next, so that a page costs one pass over the queue.
     ahead: Counter[str] = Counter()
     counted_to: dict[str, int] = {}
@@ -111,7 +112,11 @@ async def _queue_reasons(
             still_open = [each for each in found.candidates if each.site.name not in wish[1]]
             found = Matches(still_open, found.mismatches)
             texts[wish] = _capacity(demands[task.shape], found, usage, pending)
+            room[wish] = Board(usage, pending).find(still_open, demands[task.shape].nodes, Retry())
         count = sum(ahead[shape] for shape in rivals)
+        if not count and (placement := room[wish]):
+            reasons[task.job_id] = f"{placement.infra} has room; a controller has yet to start it."
+            continue
         place = f"{count:,} job{'s are' if count > 1 else ' is'} ahead of it. " if count else ""
         reasons[task.job_id] = place + texts[wish]
     return reasons

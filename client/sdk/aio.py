@@ -1,5 +1,6 @@
 """The SDK's calls, as coroutines. Arguments are SkyPilot's, in its order."""
 
+import math
 import sys
 import warnings
 from collections.abc import AsyncGenerator, Iterable, Sequence
@@ -22,6 +23,8 @@ from stoker.scheduler.request import LaunchRequest
 from stoker.spec.node import suggest
 from stoker.spec.query import Query
 from stoker.spec.status import ExitCode, Status
+
+_MOST = 2**31 - 1
 
 
 async def launch(
@@ -94,8 +97,8 @@ async def queue_v2(
         statuses=tuple(
             Status(_one_of("statuses", s.upper(), list(Status))) for s in statuses or ()
         ),
-        submitted_after=_epoch(submitted_after),
-        submitted_before=_epoch(submitted_before),
+        submitted_after=_epoch("submitted_after", submitted_after),
+        submitted_before=_epoch("submitted_before", submitted_before),
         name_match=name_match,
         infra_match=infra_match,
         sort_by=sort_by or "job_id",
@@ -154,7 +157,7 @@ async def wait(
     """Until the job ends, or TimeoutError. It returns at once then, whatever `poll_interval`."""
     if name is None and job_id is None:
         raise SpecError("Give the job's name or its job_id.")
-    ids = [await _find(name, job_id)]
+    timeout, ids = _seconds("timeout", timeout), [await _find(name, job_id)]
     (outcome,) = await with_client(lambda client: client.wait(ids, timeout=timeout, task=task))
     if not outcome.status.is_terminal():
         raise WaitTimeoutError(f"Job {ids[0]} is still {outcome.status} after {timeout} seconds.")
@@ -261,8 +264,10 @@ def _job_ids(job_ids: Iterable[int]) -> tuple[int, ...]:
 
 
 def _whole(what: str, value: object, least: int = 0) -> int:
-    if not (str(value).isdecimal() and least <= int(str(value)) < 2**31):
-        raise SpecError(f"Expected {what} to be a whole number from {least}, not {value!r}.")
+    if not (str(value).isdecimal() and least <= int(str(value)) <= _MOST):
+        raise SpecError(
+            f"Expected {what} to be a whole number from {least} to {_MOST:,}, not {value!r}."
+        )
     return int(str(value))
 
 
@@ -272,8 +277,14 @@ def _one_of(argument: str, value: str, known: Sequence[str]) -> str:
     return value
 
 
-def _epoch(moment: float | datetime | None) -> float | None:
-    return moment.timestamp() if isinstance(moment, datetime) else moment
+def _epoch(argument: str, moment: float | datetime | None) -> float | None:
+    return moment.timestamp() if isinstance(moment, datetime) else _seconds(argument, moment)
+
+
+def _seconds(argument: str, value: float | None) -> float | None:
+    if value is not None and (not isinstance(value, int | float) or math.isnan(value)):
+        raise SpecError(f"Expected {argument} to be a number of seconds, not {value!r}.")
+    return value
 
 
 def _refuse(argument: str, value: object, because: str) -> None:

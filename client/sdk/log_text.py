@@ -1,15 +1,20 @@
 """How a log's parts are written out, by the command line and the SDK alike."""
 
+import re
+
 from stoker.client.records import LogNote, LogText
 
 SAVED_LOGS = "~/sky_logs"
+_REDRAW = re.compile(rb"\r(?=[^\r])")
 
 
 def with_rank(text: LogText) -> bytes:
     if text.rank is None or not text.data:
         return text.data
     prefix = f"(rank {text.rank}) ".encode()
-    return b"".join(prefix + line + b"\n" for line in text.data.removesuffix(b"\n").split(b"\n"))
+    lines = (line.lstrip(b"\r") for line in text.data.removesuffix(b"\n").split(b"\n"))
+    # A progress bar starts over at the left edge, where it would draw over the prefix.
+    return b"".join(prefix + _REDRAW.sub(b"\r" + prefix, line) + b"\n" for line in lines)
 
 
 def note_line(note: LogNote) -> str:

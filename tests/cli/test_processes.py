@@ -161,3 +161,9 @@ def test_a_job_launches_into_the_home_that_runs_it(stoker, tmp_path):
     default_home = {"STOKER_HOME": "", "HOME": str(tmp_path)}
     task = stoker.task_file(run="stoker show $STOKER_JOB_ID")
     assert "Job 1 (" in stoker.cli("launch", task, env=default_home, check=True).stdout
+
+
+def test_closed_standard_streams_do_no_harm(stoker):
+    script = "stoker validate task1.yaml <&- >&- 2>&- && stoker validate task1.yaml >&-"
+    stoker.task_file(run="true")
+    assert subprocess.run(["bash", "-c", script], env=stoker.env, cwd=stoker.folder).returncode == 0

@@ -147,6 +147,7 @@ async def test_only_free_gpus_of_the_right_kind_are_given_out(desk):
 
 async def test_memory_limits_as_cpus_do(desk):
     ids = await desk.submit(demand(memory=6), count=3)
+    assert await reason(desk, ids[0]) == "local has room; a controller has yet to start it."
 
     assert await desk.place() == ids[:2]
     assert await reason(desk, ids[2]) == (

@@ -148,6 +148,8 @@ def test_mistakes_are_raised_by_the_call():
         (lambda: jobs.cancel(pool="p"), "pool is not supported"),
         (lambda: jobs.wait(3), "by keyword"),
         (lambda: jobs.show(2**70), "whole number"),
+        (lambda: jobs.queue_v2(submitted_after="2020-01-01"), "number of seconds"),
+        (lambda: jobs.wait(job_id=1, timeout="5m"), "number of seconds"),
         (lambda: jobs.queue_v2(fields=["jobid"]), "Did you mean 'job_id'"),
         (lambda: jobs.launch(Task(run="true"), num_jobs=0), "num_jobs"),
     ):
