@@ -18,6 +18,7 @@ MAX_DRIVER_FAILURES_IN_ALL = 10  # a script that kills its runner late does so e
 STEADY_SECONDS = 60
 MAX_BACKOFF_SECONDS = 300
 _TRIES_IN_PLACE = 3  # under FAILOVER, before it looks elsewhere first
+_GRUDGE_SECONDS = 3600  # after running so long, it forgets where it fared badly before
 _JITTER = 0.4
 
 
@@ -31,6 +32,7 @@ class Retry(Struct, frozen=True, omit_defaults=True):
     infra: str | None = None  # where the last attempt was
     host: str | None = None
     stay: bool = False  # go back there, rather than avoid it
+    earlier_infras: tuple[str, ...] = ()  # left not long before that one, oldest first
     refused_by: tuple[str, ...] = ()  # infras that have rejected the task
 
     @classmethod
@@ -38,8 +40,10 @@ class Retry(Struct, frozen=True, omit_defaults=True):
         return msgspec.json.decode(text, type=cls) if text else FIRST_TRY
 
     def dislike(self, infra: str, host: str | None) -> int:
-        """Lower is better."""
-        closeness = (infra == self.infra) + (infra == self.infra and host == self.host)
+        """Lower is better. Taking turns keeps two bad infras from hiding a third."""
+        if infra != self.infra:
+            return self.earlier_infras.index(infra) + 1 if infra in self.earlier_infras else 0
+        closeness = len(self.earlier_infras) + 1 + (host == self.host)
         return -closeness if self.stay else closeness
 
 
@@ -118,7 +122,11 @@ def _again(
     setbacks = retry.setbacks + 1
     stay = now.policy.strategy is Strategy.FAILOVER and setbacks <= _TRIES_IN_PLACE
     stay = stay and finish.cause is not Cause.NOT_STARTED
-    retry = replace(retry, setbacks=setbacks, infra=now.infra, host=now.host, stay=stay)
+    left = (*retry.earlier_infras, retry.infra) if now.ran_for < _GRUDGE_SECONDS else ()
+    earlier = tuple(infra for infra in left if infra and infra != now.infra)
+    retry = replace(
+        retry, setbacks=setbacks, infra=now.infra, host=now.host, stay=stay, earlier_infras=earlier
+    )
     # After the first setback it goes at once, and so keeps its place in the queue.
     delay = 0.0
     if setbacks > 1:

@@ -76,3 +76,10 @@ def test_a_burst_of_launches_does_not_spill_to_a_lesser_infra(stoker):
 
     assert stoker.cli("wait", *ids).returncode == 0
     assert {task["infra"] for task in stoker.json("queue")} == {"local"}
+
+
+def test_two_infras_that_keep_a_job_pending_do_not_hide_a_third(stoker):
+    full = {"capacity": 0}
+    stoker.configure(infra={"sim/a": full, "sim/b": full, "local": {}}, pending_timeout=0.2)
+
+    assert infras(stoker.wait_until_done(stoker.launch(run="true"))) == ["sim/a", "sim/b", "local"]
