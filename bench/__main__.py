@@ -6,7 +6,7 @@ import platform
 import tempfile
 from pathlib import Path
 
-from bench import adoption, local
+from bench import adoption, local, remote
 from bench.rig import install
 
 MEASURES = {
@@ -16,23 +16,26 @@ MEASURES = {
     "idle": local.idle,
     "adoption": adoption.adoption,
 }
+ON_TESTBEDS = {"ssh": remote.ssh, "kubernetes": remote.kubernetes, "slurm": remote.slurm}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("measures", nargs="*", help=f"of {', '.join(MEASURES)}; by default all")
+    known = MEASURES | ON_TESTBEDS
     parser.add_argument(
-        "--bin", type=Path, help="the bin folder of a copy that is installed already"
+        "measures", nargs="*", help=f"of {', '.join(known)}; by default, all local ones"
     )
+    parser.add_argument("--bin", type=Path, help="the bin folder of a copy installed already")
     arguments = parser.parse_args()
-    if unknown := set(arguments.measures) - MEASURES.keys():
+    if unknown := set(arguments.measures) - known.keys():
         parser.error(f"no such measure: {', '.join(sorted(unknown))}")
+    extras = "[ssh,kubernetes]" if ON_TESTBEDS.keys() & set(arguments.measures) else ""
     with tempfile.TemporaryDirectory(prefix="stoker-bench-") as folder:
-        bin_folder = arguments.bin or install(Path(folder))
+        bin_folder = arguments.bin or install(Path(folder), extras)
         load = os.getloadavg()[0]
         print(f"{os.cpu_count()} cores, load {load:.1f}, Python {platform.python_version()}")
         for name in arguments.measures or MEASURES:
-            MEASURES[name](bin_folder.absolute())
+            known[name](bin_folder.absolute())
 
 
 main()

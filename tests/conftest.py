@@ -15,11 +15,28 @@ TESTBED_VARIABLES = {
 }
 
 
+def _testbeds(item):
+    return {name for marker in item.iter_markers("testbed") for name in marker.args}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--suite", help="run only the tests of this suite of scripts/testbed")
+
+
+def pytest_collection_modifyitems(config, items):
+    if suite := config.getoption("--suite"):
+        items[:] = [item for item in items if _suite(_testbeds(item)) == suite]
+
+
+def _suite(testbeds):
+    """Every test that needs a server is in exactly one."""
+    if {"slurm", "kubernetes"} <= testbeds:
+        return "failover"
+    return "slurm" if "slurm" in testbeds else min(testbeds, default=None)
+
+
 def pytest_runtest_setup(item):
-    for marker in item.iter_markers("testbed"):
-        for name in marker.args:
-            if not os.environ.get(TESTBED_VARIABLES[name]):
-                missing = (
-                    pytest.fail if os.environ.get("STOKER_TEST_REQUIRE_TESTBEDS") else pytest.skip
-                )
-                missing(f"the {name} testbed is not up; see docs/development.md")
+    for name in _testbeds(item):
+        if not os.environ.get(TESTBED_VARIABLES[name]):
+            missing = pytest.fail if os.environ.get("STOKER_TEST_REQUIRE_TESTBEDS") else pytest.skip
+            missing(f"the {name} testbed is not up; see docs/development.md")

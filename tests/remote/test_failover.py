@@ -1,0 +1,43 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.remote import harness_kubernetes, harness_slurm, harness_ssh
+from tests.support.waiting import wait_until
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def infras(stoker, tmp_path):
+    modules = (harness_kubernetes, harness_slurm, harness_ssh)
+    harnesses = [module.Harness(stoker, tmp_path) for module in modules]
+    stoker.configure(infra={each.infra: each.settings() for each in reversed(harnesses)})
+    yield harnesses
+    for each in harnesses:
+        each.restore()
+
+
+@pytest.mark.testbed("kubernetes")
+@pytest.mark.testbed("slurm")
+@pytest.mark.testbed("sshd")
+def test_one_job_moves_from_kubernetes_to_slurm_to_ssh_with_its_checkpoint(stoker, infras):
+    flags = ("-d", "--cpus", 0.5, "--env", "BLOCKS=25", "--env", "PAUSE=1")
+    stoker.cli("launch", "examples/failover/task.yaml", *flags, cwd=ROOT, check=True)
+    for number, infra in enumerate(infras[:2], start=1):
+        log = stoker.home.attempt_log(1, 0, number, 0)
+        wait_until(
+            lambda log=log: log.exists() and "so far" in log.read_text(), lambda: stoker.story(1)
+        )
+        infra.preempt(stoker.show(1), 0)
+    job = stoker.wait_until_done(1, timeout=150)
+
+    assert [(attempt.infra, attempt.status) for attempt in job.attempts] == [
+        (infra.infra, status)
+        for infra, status in zip(infras, ["LOST", "LOST", "SUCCEEDED"], strict=True)
+    ]
+    first, second, third = map(int, re.findall(r"begins after block (\d+)", stoker.logs(1)))
+    assert 0 == first < second < third
+    assert Path(job.results, "result.txt").read_text() == "2762 primes below 25000\n"
+    wait_until(lambda: not any(infra.leftovers() for infra in infras), "nothing to be left")
