@@ -15,6 +15,7 @@ from tests.support.waiting import wait_until
 
 UNITS = Path(__file__).parents[2] / "systemd"
 ACCOUNT = "stoker-unit-test"
+DROP_INS = "/run/systemd/system/stoker.service.d"
 
 
 @pytest.mark.parametrize("scope", ["system", "user"])
@@ -107,6 +108,7 @@ class Machine:
         self.stoker("service", "uninstall", "--system", account="root", check=False)
         self.stoker("stop", check=False)
         self.root("systemctl", "stop", "stoker-test-manager", check=False)
+        self.root("rm", "-rf", DROP_INS)
         self.root("systemctl", "reset-failed")
         self.root("userdel", "--force", ACCOUNT)
 
@@ -147,7 +149,7 @@ def test_jobs_run_once_through_all_that_happens_to_a_system_unit(machine):
     assert shown(machine, "OOMPolicy") == "continue"
     status = machine.json("status")
     assert (status["managed"], str(status["daemon_pid"])) == (True, shown(machine, "MainPID"))
-    (machine.home / "config.yaml").write_text("infra: {local: {cpus: 2}}\n")
+    (machine.home / "config.yaml").write_text("infra: {local: {cpus: 4}}\n")
     inside = machine.launch_until_told("inside")
     pid = (machine.folder / "inside.starts").read_text().strip()
     assert "stoker.service" in machine.root("cat", f"/proc/{pid}/cgroup").stdout
@@ -172,7 +174,11 @@ def test_jobs_run_once_through_all_that_happens_to_a_system_unit(machine):
     assert "Start its unit" in machine.stoker("launch", "-d", "true").stderr
     status = machine.json("status")
     assert (status["daemon_pid"], status["controllers"]) == (None, [])
+    stricter = "[Service]\nNoNewPrivileges=yes\nProtectSystem=full"  # as the manual suggests
+    machine.root("sh", "-c", f"mkdir {DROP_INS} && echo '{stricter}' > {DROP_INS}/strict.conf")
+    machine.root("systemctl", "daemon-reload")
     machine.root("systemctl", "start", "stoker")
+    machine.stoker("launch", "grep -x 'NoNewPrivs:.1' /proc/self/status")
     machine.stoker("service", "uninstall", account="root")
 
     assert shown(machine, "LoadState") == "not-found"
