@@ -78,9 +78,10 @@ class RemoteBackend(Backend):
         """Bar the rank's start, and end its processes."""
         grace = math.ceil(rank.attempt.machines.stop_grace)
         # Who is writing to the checkpoint is noted before TERM, and again just before KILL.
+        # A container's engine sends its own KILL, for which only the timer can be ready.
         note = call("note_writers", rank.checkpoint, rank.stem).rstrip("\n") + " 2>/dev/null"
         script = (
-            f"( {library('files')}\n{note} )\n"
+            f"before_kill() ( {library('files')}\n{note} )\nbefore_kill\n"
             f"exec 7> >(exec >/dev/null 2>&1\n{library('files')}\n"
             f"read -r -t {max(grace - 0.1, 0.01)}; (($? < 128)) || {note})\n"
         )
@@ -180,6 +181,8 @@ class RemoteBackend(Backend):
     ) -> AsyncGenerator[bytes, None]:
         rank = await self.rank(attempt, number)
         script = call("set", "--", rank.log, offset) + (
+            # Opening makes NFS drop what it has cached of a folder or a file.
+            'true 2>/dev/null <"${1%/*}" <"$1"\n'
             "[[ -s $1 ]] || exit 0\n"
             'left=$(($(stat -c %s -- "$1") - $2))\n'
             '((left <= 0)) || dd "if=$1" iflag=skip_bytes,count_bytes skip=$2 count=$left bs=64K'
@@ -198,7 +201,9 @@ class RemoteBackend(Backend):
             try:
                 rank = await self.rank(attempt, number)
                 while True:
-                    piece = await self._streams.next_output(rank, offset, urgent=urgent)
+                    piece = await self._streams.next_output(
+                        rank.node.shell, rank.log, offset, urgent=urgent
+                    )
                     offset, urgent, pause = offset + len(piece), len(piece) == LOG_PIECE, 0.05
                     if piece:
                         yield piece

@@ -26,7 +26,7 @@ class Node(Struct, frozen=True, kw_only=True):
     root: str  # absolute: stoker's folder there
     ip: str = "127.0.0.1"  # as the other ranks reach it
     # Set where `shell` does not see the rank's processes, as on a login node. Then the runner
-    # counts as alive until the provider says `Ready(ended=True)`.
+    # counts as alive until its record says otherwise, or the provider says `Ready(ended=True)`.
     compute: Shell | None = None
     shared_machine: bool = True  # False: made for this job, so mounts go to their real paths
     startup: bool = True  # read the account's shell start-up files

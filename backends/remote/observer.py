@@ -30,6 +30,7 @@ class Ready(Struct, frozen=True):
 
     notice: str | None = None  # it has said that it is taking them
     ended: bool = False  # none of their processes is left; only for nodes with `compute`
+    doubt: str | None = None  # it cannot be reached, so the records are believed only of an end
 
 
 # All but Ready are passed on as they are, whatever the records say.
@@ -114,7 +115,8 @@ class Observer:
     async def _watch(self, number: int, states: dict[int, RankState | BackendError]) -> None:
         def note(rank: Rank | None, state: RankState | BackendError) -> None:
             if rank and rank.node.compute and isinstance(state, RankState):
-                state = structs.replace(state, alive=not self._ended)
+                gone = state.record and state.record.first_event in ("stop", "vanished")
+                state = structs.replace(state, alive=not (self._ended or gone))
             states[number] = state
             self._changed.set()
 
@@ -164,6 +166,8 @@ class Observer:
             return None
         if isinstance(verdict, Absent) and self._ended:
             return Lost("the machines were given up before the attempt had started")
+        if view.doubt and not isinstance(verdict, Exited):
+            return Unknown(view.doubt, cut_off=True)
         if isinstance(verdict, Running) and view.notice:
             return Running(verdict.in_setup, view.notice)
         return verdict

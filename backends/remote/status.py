@@ -51,12 +51,12 @@ class StatusStreams:
         with self._stream(rank.node.shell).asking(request):
             yield
 
-    async def next_output(self, rank: Rank, offset: int, *, urgent: bool) -> bytes:
+    async def next_output(self, shell: Shell, log: str, offset: int, *, urgent: bool) -> bytes:
         """Wait for the log to grow past `offset`. Unless `urgent`, it is read with the others."""
         reply: asyncio.Future[bytes | BackendError] = asyncio.get_running_loop().create_future()
-        words = ("follow", rank.log, offset, "1" if urgent else "")
+        words = ("follow", log, offset, "1" if urgent else "")
         request = _Request(words, lambda value: None if reply.done() else reply.set_result(value))
-        with self._stream(rank.node.shell).asking(request):
+        with self._stream(shell).asking(request):
             output = await reply
         if isinstance(output, BackendError):
             raise output.with_traceback(None)

@@ -24,6 +24,8 @@ forget() { # ID
 
 report_rank() { # ID
     local _record=${records[$1]} state=absent text=
+    # Written by another machine. Opening the folder makes NFS forget that the file was missing.
+    [[ ${visible[$1]} || -e $_record ]] || true <"${_record%/*}"
     if [[ -e $_record ]]; then
         # Liveness first: a runner that is gone by now has written all that it will.
         state=gone
@@ -39,6 +41,7 @@ report_logs() { # ID...
     local id size path paths=()
     local -A sizes=()
     for id; do
+        true <"${logs[$id]%/*}" <"${logs[$id]}" # or NFS may give a size that is a minute old
         [[ ! -s ${logs[$id]} ]] || paths+=("${logs[$id]}")
     done
     ((${#paths[@]})) || return

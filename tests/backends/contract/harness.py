@@ -74,7 +74,12 @@ class Harness:
 
     async def prepare(self, count=1, *, machines=None, after=None, **fields):
         """An attempt on ready machines, not yet started. `after` is the task's previous one."""
-        machines = machines or await self.acquire(count, **fields)
+        job = self.attempt_on(machines or await self.acquire(count, **fields), after)
+        await job.reaches(Absent)
+        return job
+
+    def attempt_on(self, machines, after=None):
+        """Whether or not they have been delivered."""
         key = new_key(self.installation)
         name = after.attempt.checkpoint_name if after else f"task-{key}"
         folders = Folders(
@@ -82,9 +87,7 @@ class Harness:
             checkpoint=self.folder / "checkpoints" / name / "task0",
             work=self.folder / "results" / key,
         )
-        job = Job(self.backend, Attempt(key, machines, folders, name))
-        await job.reaches(Absent)
-        return job
+        return Job(self.backend, Attempt(key, machines, folders, name))
 
     async def launch(self, run, count=1, *, machines=None, after=None, **workload):
         job = await self.prepare(count, machines=machines, after=after)

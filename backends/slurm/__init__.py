@@ -1,0 +1,1 @@
+"""Slurm, from a login node: this host, or one reached over SSH."""

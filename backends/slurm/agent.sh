@@ -1,0 +1,229 @@
+# shellcheck shell=bash disable=SC2154
+# What an allocation runs: one agent per node, which answers the node's mailbox, passes on notices,
+# and gives the allocation up when it has no work. It needs the runner's and mailbox.sh's functions.
+#
+# The head's agent is the batch script itself, so a one-node job has no step of ours in its way.
+#
+# Files in ROOT/machines/KEY/slurm, the `office`
+#   job        a link to the id of the one Slurm job that may use the folder
+#   limit      the time limit, if the user set one
+#   ready      once every agent is up: a line `ID ADDRESS...`, by rank
+#   hold       rewritten by stoker while it uploads or runs a command
+#   notice     the time at which the nodes began to be taken away
+#   warned     that notice was for the time limit
+#   closing    the allocation is being given up
+#   out        what Slurm and the agents printed
+#   N/         rank N's mailbox; N/closed once it has no process left
+
+address_of() { # NODE
+    local address
+    read -r address _ < <(getent ahostsv4 "$1")
+    echo "${address:-$1}"
+}
+
+note_notice() {
+    [[ -e $office/notice ]] || publish "$office/notice" "$(date +%s.%N)"
+}
+
+# Slurm's signal comes up to a minute early, which could leave a short job no time at all.
+plan_warning() {
+    local start end lead
+    read -r start end < <(
+        SLURM_TIME_FORMAT=%s timeout 10 squeue --noheader "--jobs=$SLURM_JOB_ID" '--format=%S %e'
+    )
+    warn_at=0
+    [[ $start =~ ^[0-9]+$ && $end =~ ^[0-9]+$ ]] || return
+    lead=$(((end - start) / 4))
+    warn_at=$((end - (lead < warning_seconds ? lead : warning_seconds)))
+}
+
+warn_when_due() {
+    local now
+    [[ ! $got_usr1 || $warn_at ]] || plan_warning
+    printf -v now '%(%s)T' -1
+    [[ $warn_at && ! -e $office/notice ]] && ((now >= warn_at)) || return
+    : >"$office/warned"
+    note_notice
+}
+
+find_ranks() { # this node's; remembered, since the folder may be removed under us
+    local path
+    for path in "$folder"/*."$rank".plan; do
+        path=${path##*/}
+        ranks[${path%.plan}]=1
+    done
+}
+
+find_their_processes() { # as find_processes; fails if there is none
+    local name
+    local -A marks=() runners=() known=()
+    for name in "${!ranks[@]}"; do
+        _record=$root/records/$name
+        read_runner && marks[$_mark]=script marks[$((_mark + 1))]=helper
+    done
+    find_processes
+    ((${#scripts[@]} + ${#helpers[@]}))
+}
+
+# Slurm's own TERM reaches every process, as the record then shows. A warning reaches only us.
+warn_ranks() {
+    local name
+    for name in "${!ranks[@]}"; do
+        _record=$root/records/$name
+        record_has notice || record_has 'exit 143' && return
+        runner_is_alive && ! record_has exit && kill -TERM "$_pid"
+    done
+    find_their_processes && signal_scripts TERM
+}
+
+# A script's shell dies of TERM at once, while its children may be saving. They get all the time
+# that Slurm gives.
+see_ranks_out() {
+    local -A scripts helpers
+    trap '' TERM
+    nap 10
+    warn_ranks
+    while [[ -d $office ]] && ! has_appeared "$office/closing" && find_their_processes; do
+        nap 20
+    done
+}
+
+# Sets `work`: running, failed, or empty. An attempt that lacks a rank can get nowhere.
+judge_work() {
+    local path name number text running started
+    work=
+    for path in "$folder"/*.0.plan; do
+        name=${path##*/} running='' started=0
+        for ((number = 0; number < count; number++)); do
+            text=
+            path=$root/records/${name%.0.plan}.$number
+            has_appeared "$path" && IFS='' read -r -d '' text <"$path"
+            [[ $text != start* ]] || started=$((started + 1))
+            case $text in
+            *$'\nexit '[1-9]*) work=failed && continue 2 ;;
+            *$'\nvanished'*) continue 2 ;;
+            *$'\nexit '* | *$'\nstop'*) ;;
+            *) running=1 ;;
+            esac
+        done
+        [[ $running && $started == "$count" ]] && work=running && return
+    done
+}
+
+close_when_idle() {
+    local hold='' patience=$idle_seconds
+    judge_work
+    has_appeared "$office/hold" && read -r hold <"$office/hold"
+    [[ $work != running && $hold == "$last_hold" ]] || busy_at=$SECONDS last_hold=$hold
+    [[ $work != failed ]] || patience=$((patience + keep_seconds))
+    ((SECONDS - busy_at <= patience)) || : >"$office/closing"
+}
+
+announce_when_all_are_up() {
+    local number node head addresses=()
+    for ((number = 1; number < count; number++)); do
+        has_appeared "$office/$number/up" || return
+    done
+    # A node's own name often resolves to loopback, so each address is looked up by another node.
+    for ((number = 1; number < count; number++)); do
+        read -r node head <"$office/$number/up"
+        addresses+=("$(address_of "$node")")
+    done
+    publish "$office/ready" "$SLURM_JOB_ID ${head:-$(address_of "$SLURMD_NODENAME")} ${addresses[*]}"
+    announced=1
+}
+
+do_chores() { # at most once a second
+    local name
+    ((SECONDS > chores_at)) || return
+    chores_at=$SECONDS
+    find_ranks
+    # Asking for its size makes NFS send what the log's writer has left in this node's cache.
+    for name in "${!ranks[@]}"; do [[ -s $folder/$name.log ]]; done
+    warn_when_due
+    ((rank)) || close_when_idle
+}
+
+serve_mailbox() {
+    local call quiet=0 chores_at=-1 busy_at=$SECONDS last_hold='' farewell=''
+    local -A answered=()
+    while true <"$office" && [[ ! -e $office/closing ]]; do
+        for call in "$office/$rank"/*.call; do
+            [[ ! ${answered[$call]} ]] || continue
+            answered[$call]=1 quiet=0
+            # Job control leaves INT and QUIT as they were.
+            set -m
+            answer_call "$call" </dev/null >/dev/null &
+            set +m
+            disown
+        done
+        [[ ! $got_term ]] || note_notice
+        if [[ $farewell ]]; then
+            is_running "$farewell" || break
+        elif [[ -e $office/notice ]]; then
+            find_ranks
+            see_ranks_out &
+            farewell=$! quiet=0
+        elif [[ $workers ]] && ! is_running "$workers"; then
+            [[ $got_term ]] || has_appeared "$office/notice" || break
+        fi
+        [[ $announced ]] || announce_when_all_are_up
+        do_chores
+        nap $((++quiet < 100 ? 2 : quiet < 400 ? 10 : 50))
+    done 2>/dev/null
+    find_ranks
+    ((${#ranks[@]} == 0)) || command_stop "$root" "$key" "$stop_grace" "${!ranks[@]}"
+}
+
+start_workers() {
+    local batch
+    # A nested srun reads these, and should find the job's and not our step's.
+    export SLURM_OVERLAP=1
+    batch=$(declare -p "${!SLURM_@}")
+    env -u SLURM_CPUS_PER_TASK -u SLURM_TRES_PER_TASK -u SLURM_GPUS_PER_TASK -u SLURM_MEM_PER_CPU \
+        -u SLURM_MEM_PER_GPU -u SLURM_GPUS -u SLURM_NTASKS_PER_NODE -u SLURM_NTASKS -u SLURM_NPROCS \
+        srun --job-name=stoker --overlap --mem=0 --nodes=$((count - 1)) --ntasks=$((count - 1)) \
+        "--exclude=$SLURMD_NODENAME" --cpu-bind=none --mpi=none --export=ALL --wait=0 \
+        --kill-on-bad-exit=1 "$BASH" -p "$0" worker "$SLURMD_NODENAME" "$batch" </dev/null &
+    workers=$!
+}
+
+be_head() {
+    # A second submission of the same request, or a second run of the first, has nothing to do.
+    ln -s -- "$SLURM_JOB_ID" "$office/job" 2>/dev/null
+    [[ $(readlink -- "$office/job") == "$SLURM_JOB_ID" && ! -e $office/ready ]] || exit 0
+    rank=0 announced=
+    trap 'got_usr1=1' USR1
+    ((count == 1)) || start_workers
+    serve_mailbox
+    if [[ $workers ]]; then
+        has_appeared "$office/notice" || : >"$office/closing"
+        while is_running "$workers"; do nap 5; done
+    fi
+    judge_work
+    : >"$office/0/closed"
+    [[ $announced && $work != failed ]]
+}
+
+be_worker() { # HEAD BATCH_VARIABLES
+    rank=$((SLURM_PROCID + 1))
+    unset "${!SLURM_@}"
+    eval "${2//declare -x /export }"
+    export SLURM_PROCID=$rank SLURM_NODEID=$rank
+    publish "$office/$rank/up" "$SLURMD_NODENAME $(address_of "$1")"
+    serve_mailbox
+    : >"$office/$rank/closed"
+    return 0
+}
+
+agent() { # login.py sets `root`, `key`, `count`, `stop_grace` and the three `*_seconds`
+    local folder=$root/machines/$key office=$root/machines/$key/slurm
+    local rank work workers='' announced=1 warn_at='' got_term='' got_usr1=''
+    local -A ranks=()
+    [[ $1 != call ]] || place_call "${@:2}"
+    shopt -s nullglob
+    read -r _boot </proc/sys/kernel/random/boot_id
+    # A trap may run inside `nap`, whose time limit would cut anything longer short.
+    trap 'got_term=1' TERM
+    "be_$1" "${@:2}"
+}

@@ -1,0 +1,350 @@
+"""The backend for Slurm. Machines are one allocation, named by their key."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
+from pathlib import Path
+from time import monotonic
+
+from stoker.backends.interface import (
+    Attempt,
+    BackendError,
+    Finding,
+    Machines,
+    RejectedError,
+    Workload,
+)
+from stoker.backends.inventory import Feature, Inventory
+from stoker.backends.keys import key_prefix
+from stoker.backends.observation import Exited, Lost, Observation, Pending, Running, Unknown
+from stoker.backends.remote.backend import MachinePendingError, RemoteBackend
+from stoker.backends.remote.node import Node, Rank
+from stoker.backends.remote.observer import ProviderView, Ready
+from stoker.backends.remote.runner_calls import runner_command
+from stoker.backends.remote.shell import MachineGoneError, call, run_script
+from stoker.backends.remote.upload import all_of
+from stoker.backends.slurm import endings, ranks
+from stoker.backends.slurm.checks import check_cluster
+from stoker.backends.slurm.endings import Cause
+from stoker.backends.slurm.login import Login, Office
+from stoker.backends.slurm.partitions import Partitions
+from stoker.backends.slurm.queue import Job, Queue, Snapshot
+from stoker.backends.slurm.request import chosen_options, never_starts, slot_options
+from stoker.backends.slurm.settings import SlurmSettings
+from stoker.spec.status import AttemptStatus
+
+_FAILURES = (AttemptStatus.FAILED, AttemptStatus.FAILED_SETUP)
+_REMEMBERED_ALLOCATIONS = 4096
+_PARTITIONS_SECONDS = 300
+_REPORTING_SECONDS = 0.1  # for a node to tell slurmctld of a job's end
+_LEAVING_SECONDS = 2
+_RELEASE_SECONDS = 45  # Slurm's KillWait is 30 unless the site changes it
+
+
+class SlurmBackend(RemoteBackend):
+    Settings = SlurmSettings
+
+    def __init__(self, name: str, settings: SlurmSettings, installation: str, folder: Path) -> None:
+        super().__init__(name, settings, installation, folder)
+        self._settings = settings
+        self._login = Login(name, settings)
+        self._queue = Queue(self._login.squeue, key_prefix(installation))
+        self._came_up: dict[str, Office] = {}  # for the id and the addresses, which never change
+        self._partitions: tuple[float, Partitions] | None = None
+
+    async def check(self) -> list[Finding]:
+        return await check_cluster(self._login, self._settings)
+
+    async def inventory(self) -> Inventory:
+        found = await self._login.partitions()
+        features = {Feature.DOCKER_IMAGE} if self._settings.container_runtime else set()
+        # The login node stands in for compute nodes, which cannot be asked without a job.
+        if "mounts" in await self._login.run(runner_command("probe", await self._login.root())):
+            features.add(Feature.ABSOLUTE_MOUNTS)
+        return Inventory(
+            hosts=found.hosts,
+            features=frozenset(features),
+            config_keys=frozenset({"slurm.sbatch_options"}),
+            max_pending=self._settings.max_pending,
+        )
+
+    async def acquire(self, machines: Machines) -> str:
+        options = chosen_options(self._settings, machines)
+        users_limit = str(options.get("time", ""))
+        if not users_limit:
+            options |= slot_options(self._settings)
+        if (gpu := machines.resources.accelerator) and "partition" not in options:
+            known = await self._known_partitions()
+            if partition := known.with_gpus(machines.gpu_name, gpu.count):
+                options["partition"] = partition
+        job_id = await self._login.submit(machines, options, users_limit)
+
+        # By default Slurm accepts a job that is past a limit, and leaves it pending for ever.
+        snapshot = await self._queue.fresh()
+        job = None if snapshot.problem else snapshot.find(machines.key, job_id)
+        if job and job.state == "PENDING" and never_starts(job.reason):
+            await self._login.scancel(machines.key)
+            raise RejectedError(
+                f"Slurm would never start it in partition {job.partition} ({job.reason}). "
+                "Ask for less, or name another partition, account or QOS."
+            )
+        return job_id
+
+    async def _known_partitions(self) -> Partitions:
+        if not self._partitions or monotonic() - self._partitions[0] > _PARTITIONS_SECONDS:
+            self._partitions = (monotonic(), await self._login.partitions())
+        return self._partitions[1]
+
+    async def release(self, machines: Machines) -> None:
+        key, deadline = machines.key, monotonic() + _RELEASE_SECONDS
+        cancel_at = 0.0
+        if await self._login.ask_to_close(key):
+            cancel_at = monotonic() + _LEAVING_SECONDS
+            await asyncio.sleep(_REPORTING_SECONDS)
+        while left := [job for job in (await self._queue.fresh()).named(key) if not job.is_gone]:
+            if monotonic() > deadline:
+                raise BackendError(f"Slurm job {left[0].id} is still {left[0].state}.")
+            if monotonic() > cancel_at and not all(job.is_ending for job in left):
+                await self._login.scancel(key)
+            await asyncio.sleep(_REPORTING_SECONDS)
+        root = await self._login.root()
+        # The runner would look for a container on the login node.
+        await self._login.run(
+            call("set", "--", f"{root}/machines/{key}") + 'rm -f "$1"/*.container'
+        )
+        await self.clear_node(Node(shell=self._login.shell, root=root), key)
+        self._came_up.pop(key, None)
+
+    async def list_owned(self) -> set[str]:
+        snapshot = await self._queue.fresh()
+        if snapshot.problem:
+            raise BackendError(snapshot.problem)
+        queued = {key for key, jobs in snapshot.jobs.items() if not all(j.is_gone for j in jobs)}
+        files = Node(shell=self._login.shell, root=await self._login.root())
+        return queued | await self.keys_on_node(files)
+
+    async def node(self, machines: Machines, rank: int) -> Node:
+        key = machines.key
+        office = self._came_up.get(key) or await self._read_office(key)
+        if office.job_id is None:
+            job = (await self._queue.about(key, machines.handle)).find(key, machines.handle)
+            if job and not job.is_gone:
+                raise MachinePendingError(f"Slurm job {job.id} has not started.")
+            office = await self._read_office(key)
+        if office.job_id is None:
+            raise MachineGoneError("Slurm no longer has the job")
+        return Node(
+            shell=self._login.shell,
+            root=await self._login.root(),
+            ip=office.addresses[rank],
+            compute=await self._login.compute_shell(key, office.job_id, rank),
+        )
+
+    async def _read_office(self, key: str) -> Office:
+        office = await self._login.read_office(key)
+        if office.job_id:
+            self._came_up[key] = office
+            if len(self._came_up) > _REMEMBERED_ALLOCATIONS:
+                del self._came_up[next(iter(self._came_up))]
+        return office
+
+    def is_cut_off(self) -> bool:
+        """All is seen through the login node, whose silence says nothing of a job."""
+        return True
+
+    async def watch_provider(self, attempt: Attempt) -> AsyncGenerator[ProviderView, None]:
+        machines, last = attempt.machines, None
+        key = machines.key
+        snapshot = await self._queue.about(key, machines.handle)
+        is_worth_reading = True
+        while True:
+            try:
+                if is_worth_reading and key not in self._came_up:
+                    await self._read_office(key)
+                view = await self._view(attempt, snapshot, last)
+            except BackendError as error:
+                view = Unknown(str(error), cut_off=True)
+            if view != last:
+                last = view
+                yield view
+            news: list[Awaitable[object]] = [self._queue.after(snapshot)]
+            if isinstance(view, Pending):
+                news.append(self._coming_up(key))
+            is_worth_reading = await _first_of(*news) == 1 or isinstance(view, Unknown)
+            snapshot = self._queue.latest
+
+    async def _coming_up(self, key: str) -> None:
+        """Returns as soon as the files show it, which is sooner than the next `squeue`."""
+        try:
+            path = f"{await self._login.office(key)}/ready"
+            await self._streams.next_output(self._login.shell, path, 0, urgent=False)
+        except BackendError:
+            await asyncio.sleep(1)
+
+    async def _view(
+        self, attempt: Attempt, snapshot: Snapshot, last: ProviderView | None
+    ) -> ProviderView:
+        key = attempt.machines.key
+        if snapshot.problem and key in self._came_up:
+            return Ready(doubt=snapshot.problem)
+        job = snapshot.find(key, attempt.machines.handle)
+        if job is None or job.is_gone or job.reason == "NodeDown":
+            office = await self._read_office(key)
+            if office.job_id:
+                return Ready(ended=True)
+            if cause := endings.cause_of(job, office):
+                return endings.outcome_of(cause, job, office, advanced=False)
+            return endings.never_came_up(job, office)
+        if key not in self._came_up:
+            return Pending(_waiting_reason(job))
+        if job.is_suspended:
+            return Ready(f"Slurm has suspended job {job.id}")
+        if job.preempted_at:
+            view = Ready(f"Slurm is preempting job {job.id}")
+            if view != last:  # during its grace time Slurm signals steps, but no batch script
+                await self._login.give_notice(key)
+            return view
+        return Ready()
+
+    async def confirm(self, attempt: Attempt, verdict: Exited | Lost) -> Observation:
+        machines = attempt.machines
+        has_code = isinstance(verdict, Exited) and verdict.ended_at is not None
+        snapshot = self._queue.latest
+        if not (snapshot.problem and has_code):
+            snapshot = await self._queue.fresh()
+        office = await self._read_office(machines.key)
+        if snapshot.problem and (office.noticed_at or not has_code):
+            is_real = isinstance(verdict, Exited) and endings.came_first(
+                verdict, Cause.SIGNAL, None, office
+            )
+            return verdict if is_real else Unknown(snapshot.problem, cut_off=True)
+        job = None if snapshot.problem else snapshot.find(machines.key, machines.handle)
+        is_live = bool(snapshot.problem or (job and not job.is_gone))
+        cause = endings.cause_of(job, office)
+
+        if cause is None:
+            status = verdict.status if isinstance(verdict, Exited) else None
+            if status is AttemptStatus.FAILED_DRIVER and job is None and not office.closed:
+                return Lost(f"Slurm no longer has job {office.job_id}, which left no exit code")
+            if status in _FAILURES and machines.count > 1 and is_live and not office.closing:
+                await self._hear_from_every_node(attempt)
+            return verdict
+        if isinstance(verdict, Exited) and endings.came_first(verdict, cause, job, office):
+            return verdict
+        # Its processes may still be saving, and COMPLETING hides what ended it.
+        is_unexplained = cause is Cause.SIGNAL and is_live
+        if is_unexplained or (is_live and not office.closed and cause is not Cause.NODE_FAILURE):
+            return Running(notice=endings.notice_of(cause, office))
+        advanced = cause is Cause.TIME_LIMIT and await ranks.checkpoint_advanced(
+            self._login, await self.rank(attempt, 0)
+        )
+        return endings.outcome_of(cause, job, office, advanced=advanced)
+
+    async def _hear_from_every_node(self, attempt: Attempt) -> None:
+        """A rank fails when its peer's node does, minutes before Slurm gives that node up."""
+
+        async def greet(number: int) -> None:
+            await run_script((await self.node(attempt.machines, number)).processes, "true")
+
+        everyone = all_of(map(greet, range(attempt.machines.count)))
+        if await _first_of(everyone, self._gone(attempt.machines)) == 1:
+            raise BackendError("The allocation ended as one of its ranks failed.")
+
+    async def _gone(self, machines: Machines) -> None:
+        """Returns once Slurm has ended the allocation."""
+        snapshot = await self._queue.about(machines.key, machines.handle)
+        while snapshot.problem or (
+            (job := snapshot.find(machines.key, machines.handle)) and not job.is_gone
+        ):
+            snapshot = await self._queue.after(snapshot)
+
+    async def start(self, attempt: Attempt, workload: Workload) -> None:
+        async with self._held(attempt.machines):
+            await super().start(attempt, workload)
+
+    async def launch(self, rank: Rank, plan: bytes) -> None:
+        await ranks.launch(rank, plan)
+
+    async def stop_rank(self, rank: Rank) -> None:
+        machines = rank.attempt.machines
+        latest = self._queue.latest
+        if any(job.is_suspended for job in latest.jobs.get(machines.key, ())):
+            await self._stop_through_slurm(machines.key)
+        try:
+            if await _first_of(super().stop_rank(rank), self._gone(machines)) == 0:
+                return
+        except BackendError:
+            if not await ranks.node_has_closed(self._login, rank):
+                await self._stop_through_slurm(machines.key)
+                raise
+        await ranks.mark_stopped(self._login, rank)
+
+    async def _stop_through_slurm(self, key: str) -> None:
+        """For an agent that is suspended or silent."""
+        await self._login.ask_to_close(key)
+        await self._login.scancel(key)
+
+    async def exec(
+        self,
+        attempt: Attempt,
+        rank: int,
+        command: Sequence[str],
+        stdin: AsyncIterable[bytes] | None = None,
+    ) -> AsyncGenerator[bytes | int, None]:
+        pieces = super().exec(attempt, rank, command, stdin)
+        async with self._held(attempt.machines), aclosing(pieces):
+            async for piece in pieces:
+                yield piece
+
+    @asynccontextmanager
+    async def _held(self, machines: Machines) -> AsyncIterator[None]:
+        """Keep the allocation from closing as idle, for only as long as this process lives."""
+
+        async def renew() -> None:
+            while True:
+                with suppress(BackendError):
+                    await self._login.hold(machines.key)
+                await asyncio.sleep(self._settings.idle_seconds / 3)
+
+        renewing = asyncio.create_task(renew())
+        try:
+            yield
+        finally:
+            renewing.cancel()
+            await asyncio.gather(renewing, return_exceptions=True)
+
+    async def save_checkpoint(self, attempt: Attempt) -> None:
+        with suppress(MachineGoneError, MachinePendingError):
+            await self._login.revalidate((await self.rank(attempt, 0)).checkpoint)
+        await super().save_checkpoint(attempt)
+
+    async def save_results(self, attempt: Attempt, max_bytes: int) -> str | None:
+        with suppress(MachineGoneError, MachinePendingError):
+            await self._login.revalidate((await self.rank(attempt, 0)).workdir)
+        return await super().save_results(attempt, max_bytes)
+
+    async def close(self) -> None:
+        await super().close()
+        await self._queue.close()
+        await self._login.close()
+
+
+def _waiting_reason(job: Job) -> str:
+    if job.state != "PENDING":
+        return f"Slurm job {job.id} is {'ending' if job.is_ending else 'starting'}"
+    reason = "" if job.reason == "None" else f" ({job.reason})"
+    return f"Slurm job {job.id} is pending in {job.partition}{reason}"
+
+
+async def _first_of(*calls: Awaitable[object]) -> int:
+    """Which ended first; its error is raised. The others are cancelled."""
+    tasks = [asyncio.ensure_future(each) for each in calls]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        first = next(task for task in tasks if task.done())
+        first.result()
+        return tasks.index(first)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

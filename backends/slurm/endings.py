@@ -1,0 +1,118 @@
+"""Why an allocation ended, and whether that or the script's own exit decides. No I/O."""
+
+from enum import Enum, auto
+
+from stoker.backends.observation import Exited, Lost
+from stoker.backends.slurm.login import Office
+from stoker.backends.slurm.queue import Job
+from stoker.spec.status import AttemptStatus
+
+_CLOCK_SLACK = 1  # between nodes, and between a script's end and our note of the signal
+
+
+class Cause(Enum):
+    PREEMPTION = auto()
+    NODE_FAILURE = auto()
+    TIME_LIMIT = auto()
+    SCANCEL = auto()
+    DEADLINE = auto()
+    MEMORY = auto()
+    SIGNAL = auto()  # and no word from Slurm of why
+
+
+_BY_STATE = {
+    "PREEMPTED": Cause.PREEMPTION,
+    "NODE_FAIL": Cause.NODE_FAILURE,
+    "BOOT_FAIL": Cause.NODE_FAILURE,
+    "TIMEOUT": Cause.TIME_LIMIT,
+    "DEADLINE": Cause.DEADLINE,
+    "CANCELLED": Cause.SCANCEL,
+    "OUT_OF_MEMORY": Cause.MEMORY,
+}
+_BY_REASON = {"NodeDown": Cause.NODE_FAILURE, "TimeLimit": Cause.TIME_LIMIT}
+# slurmstepd writes these into the job's output, which outlives the queue's memory of it.
+_BY_OUTPUT = {
+    "DUE TO PREEMPTION": Cause.PREEMPTION,
+    "DUE TO NODE FAILURE": Cause.NODE_FAILURE,
+    "DUE TO TIME LIMIT": Cause.TIME_LIMIT,
+}
+
+
+def cause_of(job: Job | None, office: Office) -> Cause | None:
+    """None if nothing has interfered with the allocation, as far as is known yet."""
+    if job and job.preempted_at and not job.is_suspended:
+        return Cause.PREEMPTION
+    if job and job.is_ending:
+        # `release` cancels only after it has marked the office as closing.
+        is_ours = job.state == "CANCELLED" and office.closing
+        if not is_ours and (cause := _BY_STATE.get(job.state) or _BY_REASON.get(job.reason)):
+            return cause
+    if office.warned:
+        return Cause.TIME_LIMIT
+    for words, cause in _BY_OUTPUT.items():
+        if words in office.output:
+            return cause
+    is_being_ended = job and job.is_ending and not job.is_gone and not office.closing
+    return Cause.SIGNAL if office.noticed_at or is_being_ended else None
+
+
+def came_first(exited: Exited, cause: Cause, job: Job | None, office: Office) -> bool:
+    """Whether the script had ended by itself before its allocation was taken."""
+    # A rank fails when its peer's node does, minutes before Slurm gives that node up.
+    several = len(exited.exit_codes) > 1
+    if cause is Cause.NODE_FAILURE and several and exited.status is not AttemptStatus.SUCCEEDED:
+        return False
+    times = [office.noticed_at]
+    if job:
+        times += [job.preempted_at, job.end_time if job.is_ending else None]
+    taken_at = min(filter(None, times), default=None)
+    return bool(exited.ended_at and taken_at and exited.ended_at < taken_at - _CLOCK_SLACK)
+
+
+def outcome_of(cause: Cause, job: Job | None, office: Office, *, advanced: bool) -> Exited | Lost:
+    """`advanced`: the attempt changed something in its checkpoint folder."""
+    name = f"Slurm job {job.id if job else office.job_id}"
+    match cause:
+        case Cause.PREEMPTION:
+            return Lost(f"{name} was preempted")
+        case Cause.NODE_FAILURE:
+            return Lost(f"{name} lost a node (NODE_FAIL)")
+        case Cause.SIGNAL:
+            return Lost(f"{name} was sent SIGTERM from outside stoker")
+        case Cause.MEMORY:
+            reason = f"{name} ran out of memory. Ask for more in `resources.memory`"
+            return Exited(AttemptStatus.FAILED, reason=reason)
+        case Cause.SCANCEL:
+            return _final(f"{name} was cancelled in Slurm, not by stoker, so it is not resubmitted")
+        case Cause.DEADLINE:
+            return _final(f"{name} could not end by the `deadline` in `sbatch_options`")
+    if office.users_limit:
+        return _final(f"{name} reached the time limit in `sbatch_options` ({office.users_limit})")
+    limit = f" ({job.time_limit} in {job.partition})" if job else ""
+    if advanced:
+        return Lost(f"{name} reached its time limit{limit}, and goes on from its checkpoint")
+    return _final(
+        f"{name} reached its time limit{limit} with nothing new in STOKER_CHECKPOINT_DIR, so "
+        "another attempt would get no further. Save checkpoints there, or ask for a longer `time` "
+        "in `config.slurm.sbatch_options`"
+    )
+
+
+def notice_of(cause: Cause, office: Office) -> str:
+    if cause is Cause.TIME_LIMIT:
+        return f"Slurm job {office.job_id} is at its time limit"
+    return f"Slurm is {'preempting' if cause is Cause.PREEMPTION else 'ending'} job {office.job_id}"
+
+
+def never_came_up(job: Job | None, office: Office) -> Exited | Lost:
+    """For a job that ended, with no cause, before all its agents were running."""
+    if job is None or job.state != "FAILED":
+        return Lost("Slurm no longer has the job, which never started")
+    said = " ".join(office.output.split()[-60:])
+    hint = "It wrote nothing; check that compute nodes can write to the infra's `folder`"
+    reason = f"Slurm job {job.id} failed as it started ({job.reason}). {said or hint}"
+    return Exited(AttemptStatus.FAILED_DRIVER, reason=reason)
+
+
+def _final(reason: str) -> Exited:
+    return Exited(AttemptStatus.FAILED, reason=reason, final=True)

@@ -1,0 +1,183 @@
+"""The login node: Slurm's commands, and the files that each allocation keeps there."""
+
+import math
+import os
+from functools import cache
+from importlib.resources import files
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from stoker.backends.interface import BackendError, Machines
+from stoker.backends.remote.listing import LISTING_SECONDS
+from stoker.backends.remote.runner_calls import runner_functions
+from stoker.backends.remote.shell import ScriptError, Shell, call, run_script
+from stoker.backends.remote.subprocess_shell import SubprocessShell
+from stoker.backends.slurm import partitions, queue
+from stoker.backends.slurm.mailbox import MailboxShell
+from stoker.backends.slurm.options import Options, as_arguments
+from stoker.backends.slurm.request import refusal
+from stoker.backends.slurm.settings import SlurmSettings
+from stoker.errors import MissingExtraError
+
+if TYPE_CHECKING:
+    from stoker.backends.ssh.connections import ConnectionPool
+
+# What a local command gets of the service's environment. login.sh narrows it again for Slurm.
+_INHERITED = (
+    *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LD_LIBRARY_PATH", "KRB5CCNAME"),
+    *("SLURM_CONF", "SLURM_CONF_SERVER"),
+)
+_SBATCH_FAILED = 3
+_TIMED_OUT = 124
+_LONGEST_KEEP = 366 * 86_400
+
+
+class Office(Struct, frozen=True):
+    """What an allocation's files show; agent.sh describes them."""
+
+    users_limit: str | None = None
+    job_id: str | None = None  # None: the agents were never all up
+    addresses: tuple[str, ...] = ()
+    noticed_at: float | None = None
+    warned: bool = False
+    closing: bool = False
+    closed: bool = False
+    output: str = ""
+
+
+class Login:
+    def __init__(self, name: str, settings: SlurmSettings) -> None:
+        self._settings = settings
+        self._root: str | None = None
+        self._pool: ConnectionPool | None = None
+        self.shell: Shell
+        if settings.login:
+            self._pool = _open_pool(name, settings.ssh_config)
+            self.shell = self._pool.shell(settings.login)
+        else:
+            env = {key: os.environ[key] for key in _INHERITED if key in os.environ}
+            self.shell = SubprocessShell(name, env)
+
+    async def run(self, script: str, *, quiet_for: float = 0) -> str:
+        """Run a script that may use the functions of login.sh."""
+        conf = self._settings.slurm_conf
+        head = _library("mailbox") + _library("login")
+        head += call("export", f"SLURM_CONF={conf}") if conf else ""
+        return os.fsdecode(await run_script(self.shell, head + script, quiet_for=quiet_for))
+
+    async def root(self) -> str:
+        if self._root is None:
+            self._root = await self.run(call("prepare_root", self._settings.folder))
+        return self._root
+
+    async def office(self, key: str) -> str:
+        return f"{await self.root()}/machines/{key}/slurm"
+
+    async def compute_shell(self, key: str, job_id: str, rank: int) -> Shell:
+        office = await self.office(key)
+        name = f"node {rank} of Slurm job {job_id}"
+        return MailboxShell(name, self.shell, f"{office}/agent.sh", f"{office}/{rank}")
+
+    async def slurm(self, script: str) -> str:
+        try:
+            return await self.run(script, quiet_for=Shell.patience)
+        except ScriptError as error:
+            cause = error.complaint.rpartition("\n")[2]
+            if error.code == _TIMED_OUT or not cause:
+                cause = "its commands get no answer"
+            raise BackendError(f"Slurm cannot be reached: {cause}") from None
+
+    async def squeue(self) -> str:
+        options = call("--noheader", "--all", "--states=all", f"--Format={queue.FORMAT}")
+        return await self.slurm(f'slurm squeue "--user=$UID" {options}')
+
+    async def scancel(self, key: str) -> None:
+        """By name alone, since an id may have become another job's."""
+        await self.slurm(f'slurm scancel "--user=$UID" {call(f"--name={key}")}')
+
+    async def partitions(self) -> partitions.Partitions:
+        settings = self._settings
+        sinfo = ("slurm", "sinfo", "--noheader", "--exact", f"--format={partitions.FORMAT}")
+        script = "set -e\n" + call(*sinfo)
+        if settings.partition:  # which may be hidden
+            script += call(*sinfo, f"--partition={settings.partition}")
+        if settings.account or settings.qos:
+            script += "printf '\\0'; slurm scontrol --oneliner show partition"
+        shapes, _, rules = (await self.slurm(script)).partition("\0")
+        return partitions.parse_partitions(
+            shapes, rules, settings.partition, settings.account, settings.qos
+        )
+
+    async def submit(self, machines: Machines, options: Options, users_limit: str) -> str:
+        """The id of the one job for these machines, whether or not this call made it."""
+        values = {
+            "root": await self.root(),
+            "key": machines.key,
+            "count": machines.count,
+            "stop_grace": math.ceil(machines.stop_grace),
+            "idle_seconds": self._settings.idle_seconds,
+            "warning_seconds": self._settings.warning_seconds,
+            "keep_seconds": math.ceil(min(machines.keep_on_failure, _LONGEST_KEEP)),
+        }
+        agent = runner_functions() + _library("mailbox") + _library("agent")
+        agent += call("declare", *(f"{name}={value}" for name, value in values.items()))
+        words = (await self.office(machines.key), machines.key, machines.count)
+        script = call("submit", *words, f'{agent}agent "$@"', users_limit, *as_arguments(options))
+        try:
+            return (await self.run(script, quiet_for=2 * Shell.patience)).strip()
+        except ScriptError as error:
+            if error.code == _SBATCH_FAILED:
+                raise refusal(error.complaint) from None
+            raise
+
+    async def read_office(self, key: str) -> Office:
+        words = (await self.run(call("read_office", await self.office(key)))).split("\0")
+        found = dict(zip(words[::2], words[1::2], strict=False))
+        job_id, *addresses = found.get("ready", "").split() or [""]
+        return Office(
+            users_limit=found.get("limit"),
+            job_id=job_id or None,
+            addresses=tuple(addresses),
+            noticed_at=float(found["notice"]) if "notice" in found else None,
+            warned="warned" in found,
+            closing="closing" in found,
+            closed="0/closed" in found,
+            output=found["out"],
+        )
+
+    async def give_notice(self, key: str) -> None:
+        path = f"{await self.office(key)}/notice"
+        script = 'has_appeared "$1" || publish "$1" "$(date +%s.%N)"'
+        await self.run(call("set", "--", path) + script)
+
+    async def hold(self, key: str) -> None:
+        """Restart the allocation's idle timer."""
+        await self.run(call("publish", f"{await self.office(key)}/hold", os.urandom(8).hex()))
+
+    async def ask_to_close(self, key: str) -> bool:
+        """Whether the job ended by itself, and so shows in Slurm's books as not cancelled."""
+        script = call("set", "--", await self.office(key)) + '! ask_to_close "$1" || echo closed'
+        return bool(await self.run(script))
+
+    async def revalidate(self, folder: str) -> None:
+        await self.run(call("revalidate", folder), quiet_for=LISTING_SECONDS)
+
+    async def close(self) -> None:
+        if self._pool:
+            await self._pool.close()
+
+
+def _open_pool(infra: str, ssh_config: str | None) -> "ConnectionPool":
+    try:
+        from stoker.backends.ssh.connections import ConnectionPool
+    except ModuleNotFoundError as error:
+        if error.name != "asyncssh":
+            raise
+        raise MissingExtraError(f"`login` in the infra {infra!r}", "ssh") from None
+    return ConnectionPool(ssh_config)
+
+
+@cache
+def _library(name: str) -> str:
+    return (files("stoker.backends.slurm") / f"{name}.sh").read_text()

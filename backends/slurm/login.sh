@@ -1,0 +1,86 @@
+# shellcheck shell=bash disable=SC2154
+# What runs on the login node. It needs mailbox.sh's functions. agent.sh lists the office's files.
+
+find_slurm() { # a command sent over SSH has not read the site's profile
+    type -P squeue >/dev/null || source /etc/profile </dev/null >/dev/null 2>&1 || true
+}
+
+# Slurm stores sbatch's environment, which may hold secrets, and its tools take options from theirs.
+slurm() { # COMMAND ARG...
+    local name kept=()
+    find_slurm
+    for name in PATH HOME USER LOGNAME SHELL LANG LD_LIBRARY_PATH KRB5CCNAME SLURM_CONF{,_SERVER}; do
+        [[ ! ${!name-} ]] || kept+=("$name=${!name}")
+    done
+    [[ $1 != squeue ]] || kept+=(SLURM_TIME_FORMAT=%s)
+    timeout 25 env -i "${kept[@]}" "$@"
+}
+
+prepare_root() { # ROOT, which may start with `~`: prints it in full
+    local root=$1
+    [[ $root == /* ]] || root=$HOME${root#"~"}
+    (umask 077 && mkdir -p -- "$root/records" "$root/machines") && printf %s "$root"
+}
+
+adopt_submitted() { # OFFICE KEY: after a racing or a broken submission
+    local tries id
+    for tries in {1..20}; do
+        true <"$1" && [[ -L $1/job ]] && return
+        nap 10
+    done
+    id=$(slurm squeue --noheader --all "--user=$UID" "--name=$2" --format=%i) || exit
+    [[ ! $id ]] || ln -s -- "${id%%$'\n'*}" "$1/job" 2>/dev/null
+}
+
+# Prints the job's id. The link chooses among racing submissions; a job that it does not name
+# cannot run anything. Exits with 3 if sbatch itself fails.
+submit() { # OFFICE KEY COUNT AGENT USERS_TIME_LIMIT OPTION...
+    local office=$1 id number
+    mkdir -p -m 700 -- "${office%/*}" || exit
+    mkdir -m 700 -- "$office" 2>/dev/null || adopt_submitted "$office" "$2"
+    if [[ ! -L $office/job ]]; then
+        for ((number = 0; number < $3; number++)); do mkdir -p -- "$office/$number" || exit; done
+        publish "$office/agent.sh" "$4" || exit
+        [[ ! $5 ]] || publish "$office/limit" "$5" || exit
+        # shellcheck disable=SC2016
+        id=$(printf '#!/bin/bash\nexec "$BASH" -p %q head\n' "$office/agent.sh" |
+            slurm sbatch "${@:6}" --parsable --no-requeue --export=ALL "--job-name=$2" \
+                "--nodes=$3" "--chdir=$office" --output=out --open-mode=append) || exit 3
+        id=${id##*$'\n'} && id=${id%%;*}
+        ln -s -- "$id" "$office/job" 2>/dev/null || [[ $(readlink -- "$office/job") == "$id" ]] ||
+            slurm scancel "--user=$UID" "--name=$2" "$id"
+    fi
+    readlink -- "$office/job"
+}
+
+read_office() { # OFFICE: prints `NAME\0TEXT\0` for each file that is there
+    local name text
+    for name in limit ready notice warned closing 0/closed; do
+        text=
+        has_appeared "$1/$name" || continue
+        read -r text <"$1/$name"
+        printf '%s\0%s\0' "$name" "$text"
+    done
+    printf 'out\0%s\0' "$(tail -c 2000 -- "$1/out" 2>/dev/null)"
+}
+
+ask_to_close() { # OFFICE: succeeds if the allocation then ends by itself
+    local tries
+    true 2>/dev/null >"$1/closing" && has_appeared "$1/ready" || return
+    for tries in {1..30}; do
+        has_appeared "$1/0/closed" && return
+        nap 5
+    done
+    return 1
+}
+
+# NFS may report the size and time that a file had a minute ago, until it is opened.
+revalidate() { # FOLDER
+    local path
+    [[ $(stat -f -c %T -- "$1" 2>/dev/null) == nfs* ]] || return 0
+    shopt -s dotglob globstar nullglob
+    for path in "$1"/**; do
+        [[ ! -f $path ]] || true 2>/dev/null <"$path"
+    done
+    return 0
+}

@@ -1,0 +1,87 @@
+"""What differs about a rank when its files are on one machine and its processes on another."""
+
+import os
+
+from stoker.backends.interface import BackendError
+from stoker.backends.remote.listing import LISTING_SECONDS, in_thread, parse_listing
+from stoker.backends.remote.node import Rank
+from stoker.backends.remote.runner_calls import runner_functions
+from stoker.backends.remote.shell import call, library, open_script, run_script
+from stoker.backends.slurm.login import Login
+
+
+async def launch(rank: Rank, plan: bytes) -> None:
+    """The runner stays a descendant of the agent, so that Slurm counts it as the job's.
+
+    Its parent also records its death, which no login node can see.
+    """
+    plan_text = plan.decode(errors="surrogateescape") + "\n_all_get_notice=1"
+    script = runner_functions() + call("set", "--", rank.node.program, rank.record)
+    script += (
+        "trap : TERM\n" + call("printf", "%s", plan_text).rstrip("\n") + ' | bash -p "$1" run\n'
+        "_record=$2; read -r _boot </proc/sys/kernel/random/boot_id\n"
+        "! read_runner || runner_is_alive || record_has exit || record vanished"
+    )
+    if rank.number == 0:
+        await _note_checkpoint(rank)
+    reply = b""
+    async with open_script(rank.node.processes, script) as session:
+        while b"\n" not in reply and (piece := await session.read()):
+            reply += piece
+    text = reply.decode(errors="replace").strip()
+    if text not in (f"{rank.name} started", f"{rank.name} taken"):
+        cause = text.removeprefix(f"{rank.name} failed ") or "the runner gave no answer"
+        raise BackendError(f"{rank.node.processes.name}: {cause}")
+
+
+async def _note_checkpoint(head: Rank) -> None:
+    """Once, before any user code: what the attempt was given."""
+    script = library("files") + call("set", "--", head.checkpoint, _given(head), head.record)
+    script += (
+        '[[ -e $2 || -e $3 ]] || { list_folder "$1" >"$2.$$" && mv -n -- "$2.$$" "$2"; }\ntrue'
+    )
+    await run_script(head.node.shell, script, quiet_for=LISTING_SECONDS)
+
+
+async def checkpoint_advanced(login: Login, head: Rank) -> bool:
+    await login.revalidate(head.checkpoint)
+    boundary = os.urandom(16).hex()
+    script = library("files") + call("set", "--", head.checkpoint, _given(head))
+    script += f'cat -- "$2"; printf {boundary}; list_folder "$1"'
+    output = await run_script(login.shell, script, quiet_for=LISTING_SECONDS)
+    before, after = [
+        (await in_thread(parse_listing, part)).entries for part in output.split(boundary.encode())
+    ]
+    return any(
+        path not in before or before[path].content != entry.content for path, entry in after.items()
+    )
+
+
+def _given(head: Rank) -> str:
+    return f"{head.stem}.given"
+
+
+async def mark_stopped(login: Login, rank: Rank) -> None:
+    """Stand in for the runner's `stop`, once the allocation has gone and its processes with it.
+
+    A node that Slurm has only lost touch with sees `closing`, and ends them itself.
+    """
+    office = await login.office(rank.attempt.machines.key)
+    script = runner_functions() + library("files")
+    script += call("set", "--", rank.record, office, rank.number, rank.checkpoint, rank.stem)
+    script += (
+        'true 2>/dev/null >"$2/closing"; _record=$1; has_appeared "$1"\n'
+        "[[ ! -s $1 ]] || record_has exit || record_has stop || record vanished\n"
+        # Unless the agent saw them out, they were killed; `stop` would have noted two signals.
+        'has_appeared "$2/$3/closed" || { note_writers "$4" "$5"; note_writers "$4" "$5"; }\n'
+        "record stop"
+    )
+    await login.run(script)
+
+
+async def node_has_closed(login: Login, rank: Rank) -> bool:
+    office = await login.office(rank.attempt.machines.key)
+    script = call("set", "--", office, rank.number)
+    return bool(
+        await login.run(script + '[[ -d $1 ]] && ! has_appeared "$1/$2/closed" || echo yes')
+    )

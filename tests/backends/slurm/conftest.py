@@ -1,0 +1,1 @@
+from tests.backends.slurm.harness import account, harness  # noqa: F401
