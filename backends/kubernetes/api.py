@@ -120,7 +120,7 @@ class Api:
             try:
                 return await session.ws_connect(protocols=[EXEC_PROTOCOL], params=query, **options)
             except WSServerHandshakeError as error:
-                wait = (error.headers or {}).get("Retry-After", "")
+                wait = error.headers.get("Retry-After", "") if error.headers else ""
                 raise ApiError(error.status, Why(message=f"cannot open {path}"), wait) from None
 
         with self._explaining():
