@@ -124,6 +124,10 @@ def _was_cut_short(
         quiet = (interrupted.signalled[1 if before_kill else 0] - changed) / 1e9
         return quiet < settle and not _is_one_burst(listing, saved, quiet)
     ended_at = record.ended_at or (listing.now or 0) / 1e9
+    # Its shell died of a notice and a child went on to save, which it ended before any KILL.
+    tolerated = 1 if record.first_event == "notice" else 0
+    if record.stopped and changed / 1e9 > ended_at and len(interrupted.signalled) <= tolerated:
+        return False
     return ended_at - changed / 1e9 < settle
 
 

@@ -174,6 +174,9 @@ run_child() { # COMMAND...: sets _code
         _interrupted=
         wait "$_child"
         _code=$?
+        # A trap that runs just as the child is reaped makes bash lose its status. Another `wait`
+        # would then outlast every other child, and give -1.
+        [[ $_interrupted && ! -e /proc/$_child && $(jobs -rp) == *"$_child"* ]] && break
     done
     _child=
 }

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.testbed("slurm")
 
 SAVE = 'echo 1 > "$STOKER_CHECKPOINT_DIR/step"'
 # The saver is a child, whose shell dies of TERM long before the save is done.
-SAVES_ON_TERM = f"(trap 'echo term; sleep 1; {SAVE}; exit' TERM; echo up; sleep 900 & wait)\ntrue"
+SAVES_ON_TERM = f"(trap 'echo term; sleep 0.5; {SAVE}; exit' TERM; echo up; sleep 900 & wait)\ntrue"
 EXITS_0_ON_TERM = "trap 'echo term; exit 0' TERM; echo up; sleep 900 & wait"
 
 
