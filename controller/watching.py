@@ -178,6 +178,7 @@ class Watch:
 
     async def _unknown(self, seen: Unknown) -> Finish | float:
         run, grace = self._run, self._config.unreachable_grace
+        run.context.gate.leave(run.key)
         if run.row.unknown_since is None or run.row.note != storable(seen.reason):
             await run.record(attempts.record_unknown, seen.reason)
             run.log.write(f"Attempt {run.row.number} is unreachable: {seen.reason}")
