@@ -5,11 +5,7 @@ block=0 primes=0
 [[ ! -e $state ]] || read -r block primes <"$state"
 echo "attempt $STOKER_ATTEMPT begins after block $block"
 
-save() {
-  echo "$block $primes" >"$state.draft" && mv "$state.draft" "$state"
-}
-
-# TERM is the preemption notice: finish the block, save, and leave.
+# TERM is the preemption notice: finish the block, and leave.
 trap 'noticed=1' TERM
 
 while ((block < BLOCKS)); do
@@ -20,11 +16,8 @@ while ((block < BLOCKS)); do
   done
   ((primes += found, ++block))
   echo "block $block: $primes primes so far"
-  ((block % 10)) || save
+  echo "$block $primes" >"$state.draft" && mv "$state.draft" "$state"
   [[ $noticed ]] || sleep "$PAUSE"
-  if [[ $noticed ]]; then
-    save
-    exit 0
-  fi
+  [[ ! $noticed ]] || exit 0
 done
 echo "$primes primes below $((BLOCKS * 1000))" | tee result.txt

@@ -1,4 +1,5 @@
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -19,17 +20,25 @@ def infras(stoker, tmp_path):
         each.restore()
 
 
+def has_saved_progress(stoker, attempt):
+    """Whether a checkpoint of that attempt's own has come home."""
+    log, state = stoker.home.attempt_log(1, 0, attempt, 0), stoker.home.checkpoint(1, 0) / "state"
+    with suppress(FileNotFoundError):
+        began = re.search(r"begins after block (\d+)\n", log.read_text())
+        return began and int(state.read_text().split()[0]) > int(began[1])
+    return False
+
+
+@pytest.mark.timeout(400)
 @pytest.mark.testbed("kubernetes")
 @pytest.mark.testbed("slurm")
 @pytest.mark.testbed("sshd")
 def test_one_job_moves_from_kubernetes_to_slurm_to_ssh_with_its_checkpoint(stoker, infras):
+    stoker.configure(checkpoint_interval=0.5)
     flags = ("-d", "--cpus", 0.5, "--env", "BLOCKS=25", "--env", "PAUSE=1")
     stoker.cli("launch", "examples/failover/task.yaml", *flags, cwd=ROOT, check=True)
     for number, infra in enumerate(infras[:2], start=1):
-        log = stoker.home.attempt_log(1, 0, number, 0)
-        wait_until(
-            lambda log=log: log.exists() and "so far" in log.read_text(), lambda: stoker.story(1)
-        )
+        wait_until(lambda n=number: has_saved_progress(stoker, n), lambda: stoker.story(1), 120)
         infra.preempt(stoker.show(1), 0)
     job = stoker.wait_until_done(1, timeout=150)
 
