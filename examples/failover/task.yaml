@@ -13,7 +13,7 @@ resources:
 workdir: examples/failover
 
 envs:
-  BLOCKS: 100
-  PAUSE: 1  # seconds after each block, to leave you time to interfere
+  BLOCKS: 50
+  PAUSE: 5  # seconds after each block, to leave you time to interfere
 
 run: bash primes.sh

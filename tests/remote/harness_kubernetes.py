@@ -7,7 +7,7 @@ class Harness(RemoteHarness):
     infra = "k8s/testbed"
 
     def settings(self):
-        return infra_settings()
+        return infra_settings(checkpoint_settle=0.2)
 
     def preempt(self, job, rank):
         (pod,) = (name for name in self._names("pods") if name.endswith(f"-{rank}"))
