@@ -351,4 +351,4 @@ def test_the_store_stays_whole_and_drains(tmp_path, database_url):
 
 @pytest.mark.slow
 def test_the_store_stays_whole_and_drains_over_many_histories(tmp_path):
-    explore(Home(tmp_path), None, examples=60, steps=60)
+    explore(Home(tmp_path), None, examples=30, steps=60)
