@@ -15,7 +15,7 @@ from stoker.backends.remote import checkpoints, results
 from stoker.backends.remote.listing import LISTING_SECONDS
 from stoker.backends.remote.node import Node, Rank, RemoteSettings
 from stoker.backends.remote.observer import Observer, ProviderView, Ready
-from stoker.backends.remote.runner_calls import runner_command
+from stoker.backends.remote.runner_calls import expect_started, runner_command
 from stoker.backends.remote.shell import MachineGoneError, call, library, open_script, run_script
 from stoker.backends.remote.status import LOG_PIECE, StatusStreams
 from stoker.backends.remote.upload import all_of, upload
@@ -69,10 +69,7 @@ class RemoteBackend(Backend):
         """Hand the plan, which holds secrets, to the installed runner. The files are in place."""
         script = call("printf", "%s", plan.decode(errors="surrogateescape")).rstrip("\n")
         script += " | " + call("bash", "-p", rank.node.program, "start")
-        reply = (await run_script(rank.node.processes, script)).decode(errors="replace").strip()
-        if reply not in (f"{rank.name} started", f"{rank.name} taken"):
-            cause = reply.removeprefix(f"{rank.name} failed ") or "the runner gave no answer"
-            raise BackendError(f"{rank.node.processes.name}: {cause}")
+        expect_started(rank, await run_script(rank.node.processes, script))
 
     async def stop_rank(self, rank: Rank) -> None:
         """Bar the rank's start, and end its processes."""

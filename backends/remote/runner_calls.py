@@ -1,5 +1,7 @@
 """Scripts that use the runner on a node where it may not be installed, or the disk may be full."""
 
+from stoker.backends.interface import BackendError
+from stoker.backends.remote.node import Rank
 from stoker.backends.remote.shell import call
 from stoker.backends.runner.program import program_text
 
@@ -12,3 +14,11 @@ def runner_functions() -> str:
 def runner_command(*words: object) -> str:
     """One of the commands that runner.sh lists, other than those that start something."""
     return runner_functions() + call("main", *words)
+
+
+def expect_started(rank: Rank, reply: bytes) -> None:
+    """Raises unless the runner says that this start, or an earlier one, has the rank."""
+    text = reply.decode(errors="replace").strip()
+    if text not in (f"{rank.name} started", f"{rank.name} taken"):
+        cause = text.removeprefix(f"{rank.name} failed ") or "the runner gave no answer"
+        raise BackendError(f"{rank.node.processes.name}: {cause}")

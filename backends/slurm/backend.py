@@ -82,7 +82,7 @@ class SlurmBackend(RemoteBackend):
         # By default Slurm accepts a job that is past a limit, and leaves it pending for ever.
         snapshot = await self._queue.fresh()
         job = None if snapshot.problem else snapshot.find(machines.key, job_id)
-        if job and job.state == "PENDING" and never_starts(job.reason):
+        if job and never_starts(job):
             await self._login.scancel(machines.key)
             raise RejectedError(
                 f"Slurm would never start it in partition {job.partition} ({job.reason}). "
@@ -235,10 +235,17 @@ class SlurmBackend(RemoteBackend):
         is_unexplained = cause is Cause.SIGNAL and is_live
         if is_unexplained or (is_live and not office.closed and cause is not Cause.NODE_FAILURE):
             return Running(notice=endings.notice_of(cause, office))
-        advanced = cause is Cause.TIME_LIMIT and await ranks.checkpoint_advanced(
-            self._login, await self.rank(attempt, 0)
-        )
+        may_go_on = cause is Cause.TIME_LIMIT and not office.users_limit
+        advanced = may_go_on and await self._checkpoint_advanced(attempt)
         return endings.outcome_of(cause, job, office, advanced=advanced)
+
+    async def _checkpoint_advanced(self, attempt: Attempt) -> bool:
+        """A save that cannot be kept is no progress: every slot would repeat the same work."""
+        head = await self.rank(attempt, 0)
+        if not head.checkpoint_dir:
+            await self.stop(attempt)
+            await self.save_checkpoint(attempt)
+        return await ranks.checkpoint_advanced(self._login, head)
 
     async def _hear_from_every_node(self, attempt: Attempt) -> None:
         """A rank fails when its peer's node does, minutes before Slurm gives that node up."""

@@ -70,7 +70,7 @@ def came_first(exited: Exited, cause: Cause, job: Job | None, office: Office) ->
 
 
 def outcome_of(cause: Cause, job: Job | None, office: Office, *, advanced: bool) -> Exited | Lost:
-    """`advanced`: the attempt changed something in its checkpoint folder."""
+    """`advanced`: the next attempt would start from a newer checkpoint than this one did."""
     name = f"Slurm job {job.id if job else office.job_id}"
     match cause:
         case Cause.PREEMPTION:
@@ -92,9 +92,10 @@ def outcome_of(cause: Cause, job: Job | None, office: Office, *, advanced: bool)
     if advanced:
         return Lost(f"{name} reached its time limit{limit}, and goes on from its checkpoint")
     return _final(
-        f"{name} reached its time limit{limit} with nothing new in STOKER_CHECKPOINT_DIR, so "
-        "another attempt would get no further. Save checkpoints there, or ask for a longer `time` "
-        "in `config.slurm.sbatch_options`"
+        f"{name} reached its time limit{limit} with nothing new in STOKER_CHECKPOINT_DIR, or only "
+        "files that never stopped changing, so another attempt would get no further. Save "
+        "checkpoints there and logs elsewhere, or ask for a longer `time` in "
+        "`config.slurm.sbatch_options`"
     )
 
 

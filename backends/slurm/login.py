@@ -89,8 +89,8 @@ class Login:
             raise BackendError(f"Slurm cannot be reached: {cause}") from None
 
     async def squeue(self) -> str:
-        options = call("--noheader", "--all", "--states=all", f"--Format={queue.FORMAT}")
-        return await self.slurm(f'slurm squeue "--user=$UID" {options}')
+        options = call("--states=all", f"--Format={queue.FORMAT}")
+        return await self.slurm(f'list_own_jobs "$UID" {options}')
 
     async def scancel(self, key: str) -> None:
         """By name alone, since an id may have become another job's."""

@@ -16,6 +16,14 @@ slurm() { # COMMAND ARG...
     timeout 25 env -i "${kept[@]}" "$@"
 }
 
+# While the site's directory is down, squeue complains of the user, lists nothing and exits with 0.
+list_own_jobs() { # USER OPTION...
+    local said code
+    { said=$(slurm squeue --noheader --all "--user=$1" "${@:2}" 2>&1 >&3); code=$?; } 3>&1
+    printf %s "$said" >&2
+    [[ $said != *"Invalid user"* ]] && return "$code"
+}
+
 prepare_root() { # ROOT, which may start with `~`: prints it in full
     local root=$1
     [[ $root == /* ]] || root=$HOME${root#"~"}
@@ -28,7 +36,7 @@ adopt_submitted() { # OFFICE KEY: after a racing or a broken submission
         true <"$1" && [[ -L $1/job ]] && return
         nap 10
     done
-    id=$(slurm squeue --noheader --all "--user=$UID" "--name=$2" --format=%i) || exit
+    id=$(list_own_jobs "$UID" "--name=$2" --format=%i) || exit
     [[ ! $id ]] || ln -s -- "${id%%$'\n'*}" "$1/job" 2>/dev/null
 }
 

@@ -24,7 +24,7 @@ class Partitions(Struct, frozen=True):
         """Where to send a job that names no partition; None if the default will do."""
         names = [
             host.zone
-            for host in self.hosts
+            for host in sorted(self.hosts, key=lambda host: bool(host.problem))
             if sum(not kind or gpu.name == kind for gpu in host.gpus) >= count
         ]
         return None if self.default in names else next(iter(names), None)

@@ -1,11 +1,17 @@
 """What differs about a rank when its files are on one machine and its processes on another."""
 
-import os
+from msgspec.structs import replace
 
-from stoker.backends.interface import BackendError
-from stoker.backends.remote.listing import LISTING_SECONDS, in_thread, parse_listing
+from stoker.backends.remote.home_copy import HomeCopy
+from stoker.backends.remote.listing import (
+    LISTING_SECONDS,
+    Entry,
+    in_thread,
+    list_here,
+    parse_listing,
+)
 from stoker.backends.remote.node import Rank
-from stoker.backends.remote.runner_calls import runner_functions
+from stoker.backends.remote.runner_calls import expect_started, runner_functions
 from stoker.backends.remote.shell import call, library, open_script, run_script
 from stoker.backends.slurm.login import Login
 
@@ -28,10 +34,7 @@ async def launch(rank: Rank, plan: bytes) -> None:
     async with open_script(rank.node.processes, script) as session:
         while b"\n" not in reply and (piece := await session.read()):
             reply += piece
-    text = reply.decode(errors="replace").strip()
-    if text not in (f"{rank.name} started", f"{rank.name} taken"):
-        cause = text.removeprefix(f"{rank.name} failed ") or "the runner gave no answer"
-        raise BackendError(f"{rank.node.processes.name}: {cause}")
+    expect_started(rank, reply)
 
 
 async def _note_checkpoint(head: Rank) -> None:
@@ -44,17 +47,29 @@ async def _note_checkpoint(head: Rank) -> None:
 
 
 async def checkpoint_advanced(login: Login, head: Rank) -> bool:
-    await login.revalidate(head.checkpoint)
-    boundary = os.urandom(16).hex()
-    script = library("files") + call("set", "--", head.checkpoint, _given(head))
-    script += f'cat -- "$2"; printf {boundary}; list_folder "$1"'
-    output = await run_script(login.shell, script, quiet_for=LISTING_SECONDS)
-    before, after = [
-        (await in_thread(parse_listing, part)).entries for part in output.split(boundary.encode())
-    ]
+    """Whether the next attempt would be given anything that this one was not."""
+
+    async def listed(script: str) -> dict[str, Entry]:
+        output = await run_script(login.shell, library("files") + script, quiet_for=LISTING_SECONDS)
+        return (await in_thread(parse_listing, output)).entries
+
+    before = await listed(call("cat", "--", _given(head)))
+    if head.checkpoint_dir:
+        await login.revalidate(head.checkpoint)
+        after = await listed(call("list_folder", head.checkpoint))
+    else:
+        copy = HomeCopy(head.attempt.folders.checkpoint)
+        async with copy.held():
+            after = await in_thread(list_here, copy.path)
     return any(
-        path not in before or before[path].content != entry.content for path, entry in after.items()
+        path not in before or _coarse(before[path]) != _coarse(entry)
+        for path, entry in after.items()
     )
+
+
+def _coarse(entry: Entry) -> tuple[object, ...]:
+    """Lustre keeps only the whole seconds of a restored file's time."""
+    return replace(entry, mtime_ns=entry.mtime_ns // 10**9).content
 
 
 def _given(head: Rank) -> str:

@@ -5,6 +5,7 @@ import re
 
 from stoker.backends.interface import BackendError, Machines, RejectedError
 from stoker.backends.slurm.options import Options, merge, read_options
+from stoker.backends.slurm.queue import Job
 from stoker.backends.slurm.settings import SlurmSettings
 
 _MAX_COMMENT = 200
@@ -61,8 +62,10 @@ def refusal(complaint: str) -> BackendError:
     )
 
 
-def never_starts(reason: str) -> bool:
-    return bool(_NEVER_STARTS.fullmatch(reason))
+def never_starts(job: Job) -> bool:
+    """A job that waits in several partitions shows the reason of only one of them."""
+    is_barred = job.state == "PENDING" and _NEVER_STARTS.fullmatch(job.reason)
+    return bool(is_barred) and "," not in job.partition
 
 
 def _resource_options(machines: Machines) -> Options:

@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 import pytest
 
-from stoker.backends.interface import Workload
+from stoker.backends.interface import BackendError, Workload
 from stoker.backends.observation import Exited, Lost, Running, Unknown
 from stoker.spec.status import AttemptStatus
 from tests.backends.contract.harness import GATE, files_in
@@ -18,6 +18,9 @@ SAVE = 'echo 1 > "$STOKER_CHECKPOINT_DIR/step"'
 # The saver is a child, whose shell dies of TERM long before the save is done.
 SAVES_ON_TERM = f"(trap 'echo term; sleep 0.5; {SAVE}; exit' TERM; echo up; sleep 900 & wait)\ntrue"
 EXITS_0_ON_TERM = "trap 'echo term; exit 0' TERM; echo up; sleep 900 & wait"
+NEVER_PAUSES = (
+    f"trap 'echo term; {SAVE}; exit 143' TERM; echo up; while :; do {SAVE}; sleep 0.5; done"
+)
 
 
 async def up(harness, run, count=1, **fields):
@@ -114,10 +117,11 @@ async def test_a_suspended_job_says_so_and_can_be_stopped(harness):
 async def test_time_limits(tmp_path, account):
     """Slurm looks at them every 30 s, so all the cases share one wait."""
     async with SlurmHarness(tmp_path, time_slot="1h") as harness:
-        warned, advancing, stuck, own = jobs = await asyncio.gather(
+        warned, advancing, stuck, restless, own = jobs = await asyncio.gather(
             up(harness, SAVES_ON_TERM),
             up(harness, f"{SAVE}; {EXITS_0_ON_TERM}"),
             harness.prepare(),
+            up(harness, NEVER_PAUSES),
             up(harness, f"{SAVE}; {EXITS_0_ON_TERM}", **with_options(time="1:00:00")),
         )
         stuck.folders.checkpoint.mkdir(parents=True)
@@ -131,7 +135,11 @@ async def test_time_limits(tmp_path, account):
         for job in (advancing, warned):
             assert "goes on from its checkpoint" in (await job.reaches(Lost)).cause
         assert await ended_in_slurm(harness, warned) != "TIMEOUT"
-        for job, words in ((stuck, "nothing new in STOKER_CHECKPOINT_DIR"), (own, "(1:00:00)")):
+        for job, words in (
+            (stuck, "nothing new in STOKER_CHECKPOINT_DIR"),
+            (restless, "never stopped changing"),
+            (own, "(1:00:00)"),
+        ):
             exited = await job.reaches(Exited)
             assert (exited.status, exited.final) == (AttemptStatus.FAILED, True)
             assert words in exited.reason
@@ -189,3 +197,8 @@ async def test_without_slurmctld_only_a_real_exit_is_believed(harness):
                 break
     assert observation == Running()
     assert await steady.log() == b"up\n"
+
+
+async def test_an_account_that_squeue_cannot_look_up_is_not_an_empty_queue(harness):
+    with pytest.raises(BackendError, match="Invalid user"):
+        await harness.backend._login.slurm("list_own_jobs 1987654")

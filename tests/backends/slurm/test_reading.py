@@ -77,8 +77,12 @@ def test_only_a_refusal_that_will_not_pass_is_a_rejection(complaint, is_final):
 
 
 def test_a_limit_on_one_job_is_for_ever_and_a_limit_on_all_is_not():
-    assert all(map(never_starts, ["QOSMaxWallDurationPerJobLimit", "AssocMaxGRESPerJob"]))
-    assert not any(map(never_starts, ["QOSMaxGRESPerUser", "PartitionNodeLimit", "Resources"]))
+    def is_barred(reason, partition="gpu"):
+        return never_starts(Job("1", "PENDING", partition=partition, reason=reason))
+
+    assert all(map(is_barred, ["QOSMaxWallDurationPerJobLimit", "AssocMaxGRESPerJob"]))
+    assert not any(map(is_barred, ["QOSMaxGRESPerUser", "PartitionNodeLimit", "Resources"]))
+    assert not is_barred("PartitionTimeLimit", "short,long")
 
 
 def test_the_queue_is_read_past_other_jobs_and_odd_reasons():
@@ -108,6 +112,11 @@ def test_partitions_are_read_with_their_gpus_and_rules():
         ("old", 1, ["", ""], True),
     ]
     assert found.with_gpus("a100", 2) == "gpu"
+
+
+def test_a_gpu_job_is_sent_to_a_partition_that_is_up():
+    sinfo = "cpu*|up|8|1024|1|(null)\nold|down|8|1024|1|gpu:2\nnew|up|8|1024|1|gpu:2\n"
+    assert parse_partitions(sinfo, "", None, None, None).with_gpus(None, 1) == "new"
 
 
 @pytest.mark.parametrize(
