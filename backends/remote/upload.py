@@ -19,6 +19,9 @@ _NEEDLESS = 3
 _THROUGH_LINK = 4
 _CANNOT_PLACE = 5
 
+# On NFS, tar takes no input while it closes a file, which sends all that the node has cached of it.
+_FLUSHED_PER_SECOND = 10 * 2**20
+
 _T = TypeVar("_T")
 
 
@@ -40,11 +43,14 @@ async def upload(ranks: Sequence[Rank], plans: Sequence[Plan]) -> None:
     if copy.path.parent.exists():
         async with copy.held():
             if entries := await in_thread(list_here, copy.path):
+                length = await in_thread(tar_length, entries)
                 if ranks[0].checkpoint_dir:
-                    length = await in_thread(tar_length, entries)
                     await stages[0].seed(version_of(entries), length, copy.tar(entries))
                 else:
-                    await all_of(s.unpack("checkpoint", ".", copy.tar(entries)) for s in stages)
+                    await all_of(
+                        stage.unpack("checkpoint", ".", copy.tar(entries), length)
+                        for stage in stages
+                    )
     await all_of(stage.finish() for stage in stages)
 
 
@@ -56,12 +62,14 @@ class _Stage:
         self._opening = "make_stage\n"  # only once, so that a stage removed meanwhile is noticed
         self._needless = False
 
-    async def unpack(self, folder: str, name: str, archive: Iterator[bytes]) -> None:
+    async def unpack(
+        self, folder: str, name: str, archive: Iterator[bytes], length: int = 0
+    ) -> None:
         if self._needless:
             return
         opening, self._opening = self._opening, ""
         try:
-            await self._run(opening + call("unpack", folder, name), archive)
+            await self._run(opening + call("unpack", folder, name), archive, length)
         except ScriptError as error:
             if error.code == _THROUGH_LINK:
                 raise RejectedError(
@@ -75,7 +83,7 @@ class _Stage:
     async def seed(self, version: str, length: int, archive: Iterator[bytes]) -> None:
         script = call("seed_shared", self._rank.checkpoint, version, length)
         try:
-            await self._run(script, chain(archive, [b"."]))
+            await self._run(script, chain(archive, [b"."]), length)
         except ScriptError as error:
             if error.code != _NEEDLESS:
                 raise
@@ -114,16 +122,19 @@ class _Stage:
                 words += [f"{self._rank.work}/{unpack_path(path)}", path]
         return ("link_workdir\n" if real_home else "") + call("place_mounts", *words)
 
-    async def _run(self, script: str, stdin: Iterator[bytes] | None = None) -> None:
+    async def _run(
+        self, script: str, stdin: Iterator[bytes] | None = None, length: int = 0
+    ) -> None:
         rank = self._rank
         names = call("declare", f"record={rank.record}", f"files={rank.files}")
         names += call("declare", f"stage={self._path}")
+        # Without input the time goes into listing or copying what was unpacked.
+        is_listing = stdin is None and not self._opening
         await run_script(
             rank.node.shell,
             library("files") + library("upload") + names + script,
             None if stdin is None else _from_thread(stdin),
-            # Without input the time goes into listing or copying what was unpacked.
-            quiet_for=LISTING_SECONDS if stdin is None and not self._opening else 0,
+            quiet_for=LISTING_SECONDS if is_listing else length // _FLUSHED_PER_SECOND,
         )
 
 
