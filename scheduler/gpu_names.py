@@ -9,6 +9,7 @@ ANY_GPU = "gpu"
 
 _MEMORY_SLACK = 0.1  # an L4 is sold as 24 GB and reports 22.5
 _AMD_WORDS = {"amd", "instinct", "radeon"}
+_MIG_PROFILE = re.compile(r"(?<![a-z0-9])\d+g[._-]\d+gb", re.IGNORECASE)
 
 
 def satisfies(gpu: Gpu, wanted: Accelerator) -> bool:
@@ -19,6 +20,9 @@ def satisfies(gpu: Gpu, wanted: Accelerator) -> bool:
     if wanted.memory_gb is not None:
         return _has_memory(gpu, words, wanted.memory_gb)
     asked = [word for word in _words(wanted.name or "") if word not in (ANY_GPU, vendor)]
+    # A slice bears its card's name, and may have a seventh of it.
+    if asked and _MIG_PROFILE.search(gpu.name) and not _MIG_PROFILE.search(wanted.name or ""):
+        return False
     return all(_has_word(gpu, words, word) for word in asked)
 
 

@@ -76,7 +76,8 @@ def gpu_terms(
     wanted: Accelerator, gpu_name: str | None, shapes: Sequence[Shape], own_label: str | None
 ) -> list[list[dict[str, Any]]]:
     """Alternative sets of node requirements, any of which means the wanted GPU."""
-    short = re.sub(r"[^a-z0-9.]+", "-", (wanted.name or "").lower()).strip("-.")
+    typed = re.sub(r"[^A-Za-z0-9.]+", "-", wanted.name or "").strip("-.")
+    short = typed.lower()
     if short == "gpu":
         return []
     if gpu_name:
@@ -89,7 +90,9 @@ def gpu_terms(
         return [[_needs(label, *bound) for bound in bounds] for label in _MEBIBYTE_LABELS]
     gke = _GKE_NAMES.get(short, (f"nvidia-{short}", f"nvidia-tesla-{short}"))
     if own_label:
-        return [[_needs(own_label, "In", *(gke if own_label == _GKE else (short, short.upper())))]]
+        # `nvidia.com/gpu.product` mixes cases, as in `Tesla-T4`.
+        spellings = dict.fromkeys((short, short.upper(), typed))
+        return [[_needs(own_label, "In", *(gke if own_label == _GKE else spellings))]]
     return [[_needs(_GKE, "In", *gke)], *([_needs(label, "In", short)] for label in _SHORT_LABELS)]
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from stoker.backends.interface import Machines, RejectedError
 from stoker.backends.kubernetes.manifest import pod_manifests
-from stoker.backends.kubernetes.nodes import Shape, hosts_of, shape_of
+from stoker.backends.kubernetes.nodes import Shape, gpu_terms, hosts_of, shape_of
 from stoker.backends.kubernetes.objects import ClusterNode
 from stoker.backends.kubernetes.settings import KubernetesSettings
 from stoker.spec.resources import Accelerator, Amount, ResourceSpec
@@ -68,6 +68,11 @@ def test_a_gpu_that_no_node_has_yet_is_asked_for_by_the_autoscalers_labels():
     terms = terms_of(spec_of({"accelerator": Accelerator(1, "L4")}))
     assert [("cloud.google.com/gke-accelerator", "nvidia-l4", "nvidia-tesla-l4")] in terms
     assert [("karpenter.k8s.aws/instance-gpu-name", "l4")] in terms
+
+
+def test_where_nodes_cannot_be_listed_a_gpu_can_be_named_as_its_label_spells_it():
+    [[term]] = gpu_terms(Accelerator(1, "Tesla-T4"), None, (), "nvidia.com/gpu.product")
+    assert "Tesla-T4" in term["values"]
 
 
 def test_an_affinity_in_the_pod_config_narrows_the_gpus_and_does_not_widen_them():
