@@ -171,7 +171,9 @@ class Watch:
         until_too_long = run.row.created_at + timeout - now
         if until_too_long <= 0:
             read, config = run.context.store.read, run.context.config
-            if (await read(other_places, config, run.task, run.row.infra, now))[1]:
+            # Leaving costs its place in line, so between busy queues it could go round for ever.
+            queues = now >= run.row.created_at + timeout * 2 ** min(_times_passed_over(run), 30)
+            if (await read(other_places, config, run.task, run.row.infra, now, queues=queues))[1]:
                 return Finish(Ending(AttemptStatus.CANCELLED, waiting), Cause.NOT_STARTED)
             until_too_long = min(max(timeout, 1), _LOOK_ELSEWHERE_SECONDS)
         return min(until_given_up, until_too_long)
@@ -194,6 +196,18 @@ class Watch:
             f"Given up after {format_duration(stored_age)} unreachable: {sentence(seen.reason)}"
         )
         return replace(_lost(reason), given_up=True)
+
+
+def _times_passed_over(run: Run) -> int:
+    """How often the task has left this infra's queue since it last ran."""
+    own = [each for each in run.job.attempts if each.task_id == run.row.task_id]
+    last_run = max((each.number for each in own if each.start_at is not None), default=0)
+    return sum(
+        each.number > last_run
+        and each.infra == run.row.infra
+        and each.status is AttemptStatus.CANCELLED
+        for each in own
+    )
 
 
 def _lost(reason: str) -> Finish:

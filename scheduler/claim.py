@@ -62,15 +62,20 @@ async def open_board(tx: Transaction, sites: Sequence[Site], budget: Budget | No
 
 
 async def other_places(
-    tx: Transaction, config: Config, task: TaskRow, infra: str, now: float
+    tx: Transaction, config: Config, task: TaskRow, infra: str, now: float, *, queues: bool = True
 ) -> tuple[frozenset[str], bool]:
-    """The other infras that could run the task, and whether one of them has room for it now."""
+    """The other infras that could run the task, and whether one of them has room for it now.
+
+    With `queues`, room in a provider's queue counts, though the task may only wait there too.
+    """
     assert task.shape is not None
     demand, retry = decode_demand(await queue.demand(tx, task.shape)), Retry.decode(task.retry)
     sites = await load_sites(tx, config, now)
     candidates = _open_to(match(demand, sites, config.aliases).candidates, retry)
     others = [candidate for candidate in candidates if candidate.site.name != infra]
-    has_room = (await open_board(tx, sites)).find(others, demand.nodes, retry) is not None
+    shared_out = [c for c in others if c.site.inventory and c.site.inventory.max_pending is None]
+    board = await open_board(tx, sites)
+    has_room = board.find(others if queues else shared_out, demand.nodes, retry) is not None
     return frozenset(candidate.site.name for candidate in others), has_room
 
 

@@ -78,6 +78,18 @@ def test_a_burst_of_launches_does_not_spill_to_a_lesser_infra(stoker):
     assert {task["infra"] for task in stoker.json("queue")} == {"local"}
 
 
+def test_a_job_between_two_busy_queues_stays_longer_each_time(stoker):
+    full = {"capacity": 0}
+    stoker.configure(infra={"sim/a": full, "sim/b": full}, pending_timeout=0.3)
+    job_id = stoker.launch(run="true")
+
+    job = stoker.wait_for(job_id, lambda job: len(job.attempts) > 3)
+    second_stay = job.attempts[2]
+    assert second_stay.end_at - second_stay.created_at >= 0.6
+    stoker.cli("cancel", job_id)
+    stoker.wait_until_done(job_id)
+
+
 def test_two_infras_that_keep_a_job_pending_do_not_hide_a_third(stoker):
     full = {"capacity": 0}
     stoker.configure(infra={"sim/a": full, "sim/b": full, "local": {}}, pending_timeout=0.2)
