@@ -131,6 +131,7 @@ async def _serve(home: Home, settings: Settings, version: str) -> None:
     async def work() -> None:
         await asyncio.to_thread(pid_file.enlist, home)
         async with open_store(home, settings.config.database) as store:
+            await store.ensure_own_key()
             log.info("Controller %s is up, on version %s", ProcessId.own().pid, version)
             await Controller(store, settings).run(version)
 

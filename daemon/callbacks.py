@@ -1,7 +1,7 @@
 """Running each task's `event_callback`: in order, at least once, and apart from its job."""
 
 import asyncio
-import math
+import errno
 import os
 import shutil
 import signal
@@ -20,6 +20,7 @@ from stoker.state.rows import Job, load_job
 from stoker.state.store import Store
 
 _OF_THE_SERVICE = ("PATH", "HOME", "USER", "LOGNAME", "LANG")
+_HOPELESS = (errno.E2BIG, errno.EACCES)  # too large an environment; a folder that is closed to us
 
 
 class Callbacks:
@@ -46,7 +47,12 @@ class Callbacks:
             with path.open("ab", buffering=0) as output:
                 for status in delivery.statuses:
                     _note(output, f"JOB_STATUS={status}")
-                    await self._run(script, environ | {"JOB_STATUS": status}, folder, output)
+                    try:
+                        await self._run(script, environ | {"JOB_STATUS": status}, folder, output)
+                    except OSError as error:
+                        if error.errno not in _HOPELESS:
+                            raise
+                        _note(output, f"could not be started: {error}")
             await self._store.write(outbox.mark_delivered, delivery.event_id)
 
     def _environment(self, job: Job, task_id: int, payload: Payload) -> dict[str, str]:
@@ -78,7 +84,7 @@ class Callbacks:
             start_new_session=True,
         )
         try:
-            async with asyncio.timeout(None if math.isinf(timeout) else timeout):
+            async with asyncio.timeout(timeout):
                 await process.communicate(script.encode())
         except TimeoutError:
             _note(output, f"killed after {timeout:g} s (`callback_timeout`)")

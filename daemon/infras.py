@@ -73,7 +73,8 @@ class Infras:
         await backend.release(attempt.machines)
 
     async def _report_strays(self) -> None:
-        strays = {infra: keys for infra, keys in self._strays.items() if keys}
+        names = (infra.name for infra in self._settings.config.infra)
+        strays = {name: keys for name in names if (keys := self._strays.get(name))}
         text = json.dumps(strays) if strays else None
         if text != await self._store.read(meta.get, meta.STRAY_MACHINES):
             await self._store.write(meta.put, meta.STRAY_MACHINES, text)

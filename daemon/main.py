@@ -148,7 +148,10 @@ class Daemon:
 
 async def _can_start() -> bool:
     code = "import stoker.daemon.main, stoker.controller.main"
-    process = await asyncio.create_subprocess_exec(sys.executable, "-P", "-c", code)
+    try:
+        process = await asyncio.create_subprocess_exec(sys.executable, "-P", "-c", code)
+    except OSError:  # the whole environment is being made anew
+        return False
     return await process.wait() == 0
 
 

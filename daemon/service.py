@@ -41,6 +41,7 @@ class Service:
         self._work_due = asyncio.Event()
 
     async def start_up(self) -> None:
+        await self._store.ensure_own_key()
         await signals.consume(self._store)
         await recovery.recover(self._store, self._settings.config, at_start=True)
         try:

@@ -5,6 +5,7 @@ import json
 import msgspec
 from msgspec import Struct
 
+from stoker.errors import StoreError
 from stoker.spec.task import JobSpec
 from stoker.state import submissions
 from stoker.state.store import Store
@@ -36,7 +37,11 @@ async def load_payload(store: Store, submission_id: int) -> Payload:
 
 
 def without_environment(store: Store, sealed: bytes) -> bytes:
-    return seal(store, msgspec.structs.replace(_unseal(store, sealed), environ={}))
+    try:
+        payload = _unseal(store, sealed)
+    except StoreError:  # damaged, which must not hold up the retention of other jobs
+        return sealed
+    return seal(store, msgspec.structs.replace(payload, environ={}))
 
 
 def _unseal(store: Store, sealed: bytes) -> Payload:

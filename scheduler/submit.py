@@ -57,6 +57,7 @@ class Submitter:
         ):
             note = "That idempotency key was used before, so nothing new was submitted."
             return Launched(ids, Plan(self._job.name, (), (note,)))
+        await self._store.ensure_own_key()
         plan = await self._check()
         with ExitStack() as stack:
             if any(map(_has_files, self._job.tasks)):

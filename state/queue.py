@@ -85,6 +85,7 @@ def start_attempt(
         raise IllegalTransitionError("a task is in the queue out of its turn")
     book.move_job(job, ScheduleState.LAUNCHING)
     take(job, owner)
+    job.faults = 0  # or a long-lived job would be condemned for errors that it had got over
     task.turn = None
     task.attempts = attempt.number
     job.attempts.append(attempt)

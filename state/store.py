@@ -40,6 +40,14 @@ class Store:
 
         return SnapshotStore(self.home.snapshots)
 
+    async def ensure_own_key(self) -> None:
+        """Without it every job would look damaged, and be failed for that."""
+        if await self.read(meta.get, meta.KEY_FINGERPRINT) != self.vault.fingerprint:
+            raise StoreError(
+                f"The key file {self.home.secret_key} is not the key of {self.name}. "
+                "Restore it from a backup."
+            )
+
 
 @asynccontextmanager
 async def open_store(home: Home, url: str | None = None) -> AsyncIterator[Store]:

@@ -1,3 +1,9 @@
+from stoker.daemon.callbacks import Callbacks
+from stoker.scheduler.handles import Handles
+from stoker.scheduler.payload import Payload, seal
+from stoker.scheduler.settings import Settings
+from stoker.spec.task import JobSpec, TaskSpec
+from stoker.state import outbox
 from tests.support.gates import Gate, is_running
 from tests.support.waiting import wait_until
 
@@ -49,3 +55,16 @@ def test_a_callback_cut_short_by_a_crash_is_run_again(stoker):
 
     told = [status for status in lines_once(calls, "FAILED") if status != "SUBMITTED"]
     assert told == ["STARTING", "STARTED", "FAILED"]
+
+
+async def test_a_callback_that_can_never_start_is_not_retried_for_ever(desk):
+    task = TaskSpec(name="job", run="true", envs={"HUGE": "x" * 2**22}, event_callback="true")
+    payload = Payload(JobSpec(name="job", tasks=(task,)), (), 1, "/", {})
+    job_id = await desk.running(has_callback=True)
+    await desk.sql("UPDATE submissions SET sealed = ?", seal(desk.store, payload))
+
+    async with Handles(desk.store) as handles:
+        await Callbacks(desk.store, Settings(desk.store.home), handles)._deliver(job_id)
+
+    assert await desk.read(outbox.next_delivery, job_id) is None
+    assert "could not be started" in desk.store.home.callback_log(job_id).read_text()

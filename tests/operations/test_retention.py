@@ -136,6 +136,14 @@ async def test_a_submission_is_spent_only_with_its_last_job(desk):
     assert await desk.read(retention.snapshots_in_use) == set()
 
 
+async def test_a_submission_that_cannot_be_decrypted_gives_up_its_snapshots_too(desk):
+    await finished(desk, 8, snapshots=frozenset({"abc"}))
+
+    await sweep(desk.store, snapshots=0)
+
+    assert await desk.read(retention.snapshots_in_use) == set()
+
+
 async def test_the_snapshot_of_a_submission_under_way_is_not_garbage(store, tmp_path):
     (tmp_path / "file").write_text("x")
     with store.snapshots.holding_off_collection():

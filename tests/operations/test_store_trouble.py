@@ -176,6 +176,29 @@ def test_a_damaged_database_is_reported_and_left_as_it_is(stoker, message):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("message", ["is missing", "is not the key"])
+def test_a_service_without_its_key_stops_and_fails_no_job(stoker, gate, message):
+    job_id = stoker.launch(run=gate.script())
+    stoker.wait_for(job_id, "RUNNING")
+    stoker.kill_service()
+    path = stoker.home.secret_key
+    saved = path.rename(stoker.folder / "saved.key")
+    if message != "is missing":
+        path.write_text("ab" * 32)
+
+    served = stoker.cli("serve", timeout=60)
+
+    assert served.returncode == os.EX_CONFIG
+    assert f"{path} {message}" in served.stderr
+    assert f"{path} {message}" in refusal(stoker.cli("launch", "-d", "true"))
+    saved.replace(path)
+    gate.open()
+    stoker.start_service()
+    assert stoker.wait_until_done(job_id).status == "SUCCEEDED"
+    assert gate.starts() == [job_id]
+
+
+@pytest.mark.slow
 def test_a_service_that_loses_its_database_stops_and_a_restore_saves_the_job(
     stoker, gate, tmp_path
 ):

@@ -317,3 +317,15 @@ async def test_one_damaged_job_does_not_stop_the_queue(desk, damage):
         "DONE",
     )
     assert await desk.read(allocations.usage) == {("local", "here"): {"cpus": 1000}}
+
+
+async def test_a_controllers_errors_are_counted_afresh_for_each_attempt(desk):
+    job_id = await desk.running()
+
+    async def fault():
+        return await desk.write(ownership.record_fault, await desk.lease(job_id), "oops", 3, 0)
+
+    assert [await fault(), await fault()] == [1, 2]
+    await desk.finish(job_id, LOSS)
+    assert await desk.place() == [job_id]
+    assert await fault() == 1
