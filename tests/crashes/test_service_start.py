@@ -16,6 +16,8 @@ def test_a_burst_of_calls_starts_one_daemon(stoker, monkeypatch):
         service.start(stoker.home)
     assert started == [wait_until(stoker.daemon).pid]
 
+    wait_until(lambda: len(stoker.controllers()) == 2)  # one not yet listed would escape the kill
     stoker.kill_service()
+    wait_until(lambda: not service.is_running(stoker.home))  # its lock goes with its last thread
     service.start(stoker.home)
     assert started[1:] == [wait_until(stoker.daemon).pid]
