@@ -1,6 +1,5 @@
 """Against real Podman, with an image made of this machine's own programs."""
 
-
 import pytest
 
 from stoker.backends.interface import RejectedError
