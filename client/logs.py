@@ -1,6 +1,5 @@
 """A job's log: every attempt's output in order, followed across recoveries and tasks."""
 
-import json
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import ExitStack, suppress
@@ -147,8 +146,7 @@ class LogReader:
 
 
 def attempt_logs(home: Home, row: AttemptRow) -> list[Path]:
-    ranks = range(json.loads(row.machines).get("count", 1))
-    return [home.attempt_log(row.job_id, row.task_id, row.number, rank) for rank in ranks]
+    return [home.attempt_log(row.job_id, row.task_id, row.number, rank) for rank in row.ranks]
 
 
 def cleaned_note(job: Job, *, controller: bool) -> str | None:

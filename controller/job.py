@@ -1,6 +1,7 @@
 """One job's coroutine: see its attempt to the end, record the outcome, clean up and let go."""
 
 import asyncio
+import errno
 import logging
 import time
 import traceback
@@ -24,6 +25,8 @@ from stoker.state.ownership import Lease, LeaseLostError
 from stoker.state.rows import Job, load_job
 
 MAX_FAULTS = 4
+_HEALTHY_SECONDS = 3600  # after so long without one, earlier faults are forgotten
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ENOSPC, errno.EDQUOT)
 _OUTAGE_RETRY_SECONDS = 0.5
 _MAX_STOP_RETRY_SECONDS = 30
 
@@ -48,25 +51,28 @@ class JobCoroutine:
     async def run(self) -> None:
         """After any error it starts over from the store, as an adopting controller would."""
         while True:
+            began = time.monotonic()
             try:
                 try:
                     return await self._drive()
-                except (LeaseLostError, StoreUnavailableError):
-                    raise
                 except Exception as error:
-                    await self._count_fault(error)
+                    if isinstance(error, LeaseLostError) or _is_shortage(error):
+                        raise
+                    await self._count_fault(error, time.monotonic() - began > _HEALTHY_SECONDS)
             except LeaseLostError:
                 return None
             except Exception as error:
-                self._log.write(f"Waiting for the store: {error}")
+                self._log.write(f"Waiting for this to pass: {error}")
                 await asyncio.sleep(_OUTAGE_RETRY_SECONDS)
 
-    async def _count_fault(self, error: Exception) -> None:
+    async def _count_fault(self, error: Exception, afresh: bool) -> None:
         log.exception("Job %d hit an unexpected error", self.lease.job_id)
         self._log.write(traceback.format_exc())
         cause = f"{type(error).__name__}: {error}"
         write = self._context.store.write
-        faults = await write(ownership.record_fault, self.lease, cause, MAX_FAULTS, time.time())
+        faults = await write(
+            ownership.record_fault, self.lease, cause, MAX_FAULTS, time.time(), afresh=afresh
+        )
         await asyncio.sleep(min(self._context.config.recovery_backoff, 60) * 2 ** (faults - 1))
 
     async def _drive(self) -> None:
@@ -138,6 +144,12 @@ class JobCoroutine:
             run.job = self.lease.check(await self._context.store.read(load_job, run.job.id))
         write = self._context.store.write
         await write(cleanups.record_first_try, self.lease, run.key, cleanup, time.time())
+
+
+def _is_shortage(error: Exception) -> bool:
+    """Our own machine's trouble, which passes, and is never held against the job."""
+    is_exhausted = isinstance(error, OSError) and error.errno in _SHORTAGES
+    return is_exhausted or isinstance(error, StoreUnavailableError)
 
 
 async def _situation(run: Run, finish: Finish) -> Situation:

@@ -20,12 +20,14 @@ async def keep_vigil(home: Home, settings: Settings, on_home_gone: Callable[[], 
     record, lock = home.controller_record(ProcessId.own().pid), HeldFile(home.daemon_lock)
     judge = HeartbeatJudge(home.daemon_heartbeat)
     installation = home.read_installation()
-    while installation is not None and home.read_installation() == installation:
+    while True:
         timeout = settings.config.heartbeat_timeout
         beat(record)
         tenancy.renew(home)
         await asyncio.sleep(beat_interval(timeout))
         try:
+            if installation is None or home.read_installation() != installation:
+                break
             if (daemon := lock.holder()) is None:
                 judge = HeartbeatJudge(home.daemon_heartbeat)
                 service.revive(home)

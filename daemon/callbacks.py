@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import logging
 import os
 import shutil
 import signal
@@ -11,6 +12,7 @@ from functools import partial
 from typing import BinaryIO
 
 from stoker.daemon.chores import Errands
+from stoker.errors import StoreError, StoreUnavailableError
 from stoker.scheduler.handles import Handles
 from stoker.scheduler.payload import Payload, load_payload
 from stoker.scheduler.settings import Settings
@@ -21,6 +23,8 @@ from stoker.state.store import Store
 
 _OF_THE_SERVICE = ("PATH", "HOME", "USER", "LOGNAME", "LANG")
 _HOPELESS = (errno.E2BIG, errno.EACCES)  # too large an environment; a folder that is closed to us
+
+log = logging.getLogger(__name__)
 
 
 class Callbacks:
@@ -39,7 +43,14 @@ class Callbacks:
         while delivery := await self._store.read(outbox.next_delivery, job_id):
             job = await self._store.read(load_job, job_id)
             assert job.submission_id is not None
-            payload = await load_payload(self._store, job.submission_id)
+            try:
+                payload = await load_payload(self._store, job.submission_id)
+            except StoreUnavailableError:
+                raise
+            except StoreError as error:
+                log.warning("A callback of job %d is dropped: %s", job_id, error)
+                await self._store.write(outbox.mark_delivered, delivery.event_id)
+                continue
             script = payload.job.tasks[delivery.task_id].event_callback or ""
             environ = self._environment(job, delivery.task_id, payload)
             folder = payload.folder if os.path.isdir(payload.folder) else path.parent

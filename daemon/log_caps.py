@@ -1,7 +1,6 @@
 """Keeping the logs of running attempts within `max_log_bytes`."""
 
 import asyncio
-import json
 import logging
 import os
 from contextlib import suppress
@@ -9,9 +8,9 @@ from pathlib import Path
 
 from stoker.errors import StoreUnavailableError
 from stoker.scheduler.settings import Settings
-from stoker.state import log_files
+from stoker.state import cleanups, log_files
 from stoker.state.database import Transaction
-from stoker.state.rows import Custodian
+from stoker.state.rows import driven_keys
 from stoker.state.store import Store
 
 _PAUSE_SECONDS = 3
@@ -36,15 +35,11 @@ class LogCaps:
         return _PAUSE_SECONDS
 
     async def _live_logs(self, tx: Transaction) -> dict[str, list[str]]:
-        keys = await tx.column("SELECT key FROM attempts WHERE custodian = ?", Custodian.CONTROLLER)
+        keys = await driven_keys(tx)
         logs = {key: self._logs[key] for key in keys if key in self._logs}
-        for row in await tx.rows_among(
-            "SELECT key, job_id, task_id, number, machines FROM attempts WHERE key IN ({})",
-            [key for key in keys if key not in logs],
-        ):
-            where = row["job_id"], row["task_id"], row["number"]
-            ranks = range(json.loads(row["machines"]).get("count", 1))
-            logs[row["key"]] = [str(self._store.home.attempt_log(*where, rank)) for rank in ranks]
+        for key, row in (await cleanups.by_key(tx, [k for k in keys if k not in logs])).items():
+            where = row.job_id, row.task_id, row.number
+            logs[key] = [str(self._store.home.attempt_log(*where, rank)) for rank in row.ranks]
         return logs
 
     def _cap(self, max_bytes: int) -> None:

@@ -51,6 +51,8 @@ class Daemon:
         damage = asyncio.create_task(self._raise_on_damage())
         tasks = [upgrade, pulse, working, damage, asyncio.create_task(leave.wait())]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for watcher in done & {upgrade, pulse}:
+            watcher.result()  # an error there is a crash, from which we are revived, and no stop
         is_upgrade = done == {upgrade}
         fault = None
         for store_user in (working, damage):

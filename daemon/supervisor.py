@@ -24,6 +24,7 @@ class _Member:
         self.judge = HeartbeatJudge(home.controller_record(process.pid))
         self.since = time.monotonic()
         self.leaving = False
+        self.is_ours = False  # we started it, so another would run the same code
         self.exit = asyncio.create_task(process.exited())
         self.exit.add_done_callback(lambda _: on_exit.set())
 
@@ -53,12 +54,13 @@ class Supervisor:
             for process in started:
                 log.info("Started controller %d", process.pid)
                 self._enrol(process)
+                self._members[process].is_ours = True
         return 0
 
     def replace_outdated(self, versions: dict[str, str]) -> None:
         for process, member in self._members.items():
             version = versions.get(str(process))
-            if version not in (None, self._version) and not member.leaving:
+            if version not in (None, self._version) and not (member.leaving or member.is_ours):
                 self._dismiss(process, f"it runs version {version}, not {self._version}")
                 self.changed.set()
 

@@ -19,15 +19,12 @@ def send(home: Home, job_ids: Iterable[int]) -> None:
 
 async def consume(store: Store) -> None:
     """Store the request behind each file, and only then remove the file."""
-    try:
-        names = [
-            name for name in os.listdir(store.home.signals) if name.isascii() and name.isdigit()
-        ]
-    except FileNotFoundError:
-        store.home.signals.mkdir(mode=0o700, exist_ok=True)
-        return
+    names = []
+    with suppress(OSError):  # `stoker cancel` stores its request, and works without the folder
+        names = [n for n in os.listdir(store.home.signals) if n.isascii() and n.isdigit()]
     if names:
         ids = [int(name) for name in names]
         await store.write(cancelling.cancel, ids, "a signal file", time.time(), must_exist=False)
         for name in names:
-            remove_tree(store.home.signals / name)
+            with suppress(OSError):
+                remove_tree(store.home.signals / name)

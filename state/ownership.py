@@ -91,11 +91,13 @@ def condemned_if_contradictory(book: Ledger, job: Job) -> Iterator[None]:
         book.tx.wake(Topic.QUEUE)  # it may have used up a claim's turn
 
 
-async def record_fault(tx: Transaction, lease: Lease, cause: str, limit: int, now: float) -> int:
+async def record_fault(
+    tx: Transaction, lease: Lease, cause: str, limit: int, now: float, *, afresh: bool = False
+) -> int:
     """Count an unexpected error, and condemn the job at the limit. Returns the count."""
     async with Ledger(tx, now) as book:
         job = await hold(book, lease)
-        job.faults += 1
+        job.faults = 1 if afresh else job.faults + 1
         book.note(job, f"Its controller hit an error ({job.faults} of {limit}): {cause}")
         if job.faults >= limit:
             condemn(book, job, f"Its controller kept failing: {cause}")

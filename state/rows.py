@@ -65,6 +65,10 @@ class AttemptRow(Struct, array_like=True):
     cleanup_error: str | None = None
     collected: bool = False
 
+    @property
+    def ranks(self) -> range:
+        return range(msgspec.json.decode(self.machines).get("count", 1))
+
 
 class Job(Struct, array_like=True):
     id: int
@@ -167,6 +171,11 @@ async def load_jobs(tx: Transaction, job_ids: Sequence[int]) -> list[Job]:
     for attempt in await ATTEMPTS.of_jobs(tx, [job.id for job in jobs.values() if job.epoch]):
         jobs[attempt.job_id].attempts.append(attempt)
     return [jobs[job_id] for job_id in wanted if job_id in jobs]
+
+
+async def driven_keys(tx: Transaction) -> list[str]:
+    """Of the attempts that controllers are seeing through."""
+    return await tx.column("SELECT key FROM attempts WHERE custodian = ?", Custodian.CONTROLLER)
 
 
 async def load_existing(tx: Transaction, job_ids: Sequence[int]) -> list[Job]:
