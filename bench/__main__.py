@@ -14,6 +14,7 @@ MEASURES = {
     "commands": local.commands,
     "latency": local.latency,
     "idle": local.idle,
+    "workdir": local.workdir,
     "adoption": adoption.adoption,
 }
 ON_TESTBEDS = {"ssh": remote.ssh, "kubernetes": remote.kubernetes, "slurm": remote.slurm}

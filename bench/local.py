@@ -1,6 +1,7 @@
 """Speed and size on this machine."""
 
 import json
+import os
 import shutil
 import statistics
 import time
@@ -90,3 +91,17 @@ def idle(bin_folder: Path) -> None:
         "80 MiB",
         size < 80,
     )
+
+
+def workdir(bin_folder: Path) -> None:
+    files, size = 20_000, 2**30
+    with running(bin_folder) as rig:
+        for number in range(files):
+            path = rig.folder / f"work/{number % 100}/{number}"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(os.urandom(size // files))
+        # With no `run`, so that no attempt is copying it out meanwhile.
+        (rig.folder / "task.yaml").write_text("workdir: work\n")
+        time.sleep(3)  # files that have only just changed are always read again
+        first, again = (rig.seconds(rig.stoker, "launch", "-d", "task.yaml") for _ in range(2))
+    report(f"Launching a 1 GiB, {files:,}-file workdir", f"{first:.1f} s; unchanged, {again:.2f} s")

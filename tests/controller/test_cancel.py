@@ -35,7 +35,6 @@ def test_signal_files_made_while_the_service_is_down_hold(stoker):
 
 
 def test_cancel_all_misses_no_job_and_none_starts_afterwards(stoker):
-    """Field case F13."""
     stoker.configure(infra={"local": {"cpus": 3}})
     gate = Gate(stoker.folder)
     script = (
@@ -52,7 +51,6 @@ def test_cancel_all_misses_no_job_and_none_starts_afterwards(stoker):
 
 
 def test_waiting_jobs_end_in_the_cancels_own_transaction(stoker):
-    """Field case F14, for a long queue and a long setup."""
     stoker.configure(infra={"local": {"cpus": 1}})
     gate = Gate(stoker.folder)
     in_setup = stoker.launch(setup=gate.script, run="true")
@@ -69,7 +67,6 @@ def test_waiting_jobs_end_in_the_cancels_own_transaction(stoker):
 
 
 def test_cancel_interrupts_a_back_off_and_a_wait_for_capacity(stoker):
-    """Field case F14, for jobs between tries."""
     stoker.configure(infra={"local": {}, "sim": {"capacity": 0}}, recovery_backoff=300)
     recovery = {"max_restarts_on_errors": 9}
     backing_off = stoker.launch(resources={"infra": "local", "job_recovery": recovery}, run="false")
@@ -85,7 +82,6 @@ def test_cancel_interrupts_a_back_off_and_a_wait_for_capacity(stoker):
 
 
 def test_every_descendant_is_gone_before_the_slot_is_reused(stoker):
-    """Field case F15."""
     stoker.configure(infra={"local": {"cpus": 2}})
     pids, bystander = stoker.folder / "pids", Gate(stoker.folder)
     stoker.launch(run=bystander.script)

@@ -6,7 +6,6 @@ from tests.support.gates import Gate
 
 
 def test_jobs_start_whole_and_in_order_across_a_restart(stoker):
-    """Field case F18."""
     stoker.configure(infra={"local": {"cpus": 4}})
     starts, gate = stoker.folder / "starts", Gate(stoker.folder)
     run = f'echo $STOKER_JOB_ID >> {starts}; [ "$SKYPILOT_JOB_RANK" != 7 ] || {{ {gate.script}; }}'
@@ -35,7 +34,6 @@ def test_higher_priority_goes_first(stoker):
 
 @pytest.mark.slow
 def test_no_lock_error_reaches_anyone_under_load(stoker):
-    """Field case F16."""
     marks, done = stoker.folder / "marks", stoker.folder / "done"
     mark = f"echo $STOKER_JOB_ID >> {marks}"
     shell = {"env": stoker.env, "cwd": stoker.folder, "stderr": subprocess.PIPE, "text": True}

@@ -18,7 +18,6 @@ def preempt(provider, job_id):
 
 
 def test_a_job_preempted_twice_during_setup_recovers_both_times(stoker, provider):
-    """Field case F3."""
     gate = Gate(stoker.folder)
     job_id = stoker.launch(setup=gate.script, run="echo ran")
     for times in (1, 2):
@@ -33,7 +32,6 @@ def test_a_job_preempted_twice_during_setup_recovers_both_times(stoker, provider
 
 
 def test_a_recovery_gets_the_files_as_they_were_submitted(stoker, provider):
-    """Field case F10."""
     gate, work, data = Gate(stoker.folder), stoker.folder / "work", stoker.folder / "data.txt"
     work.mkdir()
     (work / "code.txt").write_text("code as submitted\n")
@@ -60,7 +58,6 @@ def test_a_recovery_gets_the_files_as_they_were_submitted(stoker, provider):
 
 @pytest.mark.parametrize("end", ["FAILED", "CANCELLED"])
 def test_every_attempts_output_is_kept_and_followed(stoker, provider, end):
-    """Field case F19."""
     gate = Gate(stoker.folder)
     job_id = stoker.launch(
         setup='echo "setup $STOKER_ATTEMPT"',
