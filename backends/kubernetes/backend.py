@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from stoker.backends.concurrency import all_of
 from stoker.backends.interface import Attempt, BackendError, Finding, Machines, Workload
 from stoker.backends.inventory import Feature, Inventory
 from stoker.backends.keys import new_key
@@ -28,7 +29,6 @@ from stoker.backends.remote.backend import MachinePendingError, RemoteBackend
 from stoker.backends.remote.node import Node
 from stoker.backends.remote.observer import ProviderView
 from stoker.backends.remote.shell import MachineGoneError, run_script
-from stoker.backends.remote.upload import all_of
 from stoker.errors import MissingExtraError
 from stoker.spec.status import AttemptStatus
 

@@ -4,11 +4,11 @@ import re
 from collections.abc import AsyncIterator
 from typing import Any
 
+from stoker.backends.concurrency import all_of
 from stoker.backends.interface import BackendError, Finding
 from stoker.backends.kubernetes.api import Api
 from stoker.backends.kubernetes.namespace import Namespace
 from stoker.backends.kubernetes.nodes import Shape
-from stoker.backends.remote.upload import all_of
 
 _OLDEST = (1, 30)  # for an `exec` that can close stdin, and for scheduling gates
 _NEEDED = {

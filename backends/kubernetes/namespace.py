@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from stoker.backends.concurrency import all_of
 from stoker.backends.interface import BackendError, RejectedError
 from stoker.backends.kubernetes import gangs
 from stoker.backends.kubernetes.api import Api, ApiError, Place
@@ -28,7 +29,6 @@ from stoker.backends.kubernetes.settings import KubernetesSettings
 from stoker.backends.observation import Lost, Pending, Unknown
 from stoker.backends.remote.observer import ProviderView, Ready
 from stoker.backends.remote.shell import MachineGoneError, run_script
-from stoker.backends.remote.upload import all_of
 from stoker.host.watch import wait_for_wake
 from stoker.spec.durations import format_duration
 

@@ -8,6 +8,7 @@ from contextlib import aclosing, suppress
 from functools import partial
 from pathlib import Path
 
+from stoker.backends.concurrency import all_of
 from stoker.backends.interface import Attempt, Backend, BackendError, Machines, Workload
 from stoker.backends.keys import key_prefix
 from stoker.backends.observation import Exited, Lost, Observation
@@ -18,7 +19,7 @@ from stoker.backends.remote.observer import Observer, ProviderView, Ready
 from stoker.backends.remote.runner_calls import expect_started, runner_command
 from stoker.backends.remote.shell import MachineGoneError, call, library, open_script, run_script
 from stoker.backends.remote.status import LOG_PIECE, StatusStreams
-from stoker.backends.remote.upload import all_of, upload
+from stoker.backends.remote.upload import upload
 from stoker.backends.runner.environment import rank_variables
 from stoker.backends.runner.plan import Plan
 

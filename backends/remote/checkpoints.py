@@ -6,6 +6,7 @@ import stat
 from collections.abc import Mapping
 from time import monotonic
 
+from stoker.backends.concurrency import in_thread
 from stoker.backends.interface import BackendError
 from stoker.backends.remote.home_copy import HomeCopy, version_of
 from stoker.backends.remote.listing import (
@@ -14,7 +15,6 @@ from stoker.backends.remote.listing import (
     Entry,
     Listing,
     fetch_files,
-    in_thread,
     list_here,
     make_folders_and_links,
     parse_listing,

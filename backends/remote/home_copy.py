@@ -12,8 +12,9 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from time import monotonic
 
+from stoker.backends.concurrency import in_thread
 from stoker.backends.interface import BackendError
-from stoker.backends.remote.listing import Entry, in_thread, list_here
+from stoker.backends.remote.listing import Entry, list_here
 from stoker.host.exchange import exchange
 from stoker.host.files import remove_tree, sync
 

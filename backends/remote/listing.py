@@ -1,21 +1,19 @@
 """What a folder on a node holds, and copying it here. Nothing that a node says is trusted."""
 
-import asyncio
 import os
 import stat
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
 from msgspec import Struct
 
+from stoker.backends.concurrency import in_thread
 from stoker.backends.interface import BackendError
 from stoker.backends.remote.shell import Shell, call, library, open_script
 
 MAX_LISTING_BYTES = 2**27  # about a million files
 LISTING_SECONDS = 300  # bash walks the whole folder before it prints
-
-_T = TypeVar("_T")
 
 
 class Entry(Struct, frozen=True):
@@ -112,17 +110,6 @@ def make_folders_and_links(target: Path, entries: Mapping[str, Entry]) -> None:
             os.mkdir(target / path, entry.mode & 0o777 | 0o700)
         elif stat.S_ISLNK(entry.mode) and entry.target:
             os.symlink(entry.target, target / path)
-
-
-async def in_thread(function: Callable[..., _T], *arguments: object) -> _T:
-    """If cancelled, still waits for the end, so that no write outlives the lock around it."""
-    work = asyncio.get_running_loop().run_in_executor(None, function, *arguments)
-    try:
-        return await asyncio.shield(work)
-    except asyncio.CancelledError:
-        await asyncio.wait([work])
-        work.exception()
-        raise
 
 
 async def fetch_files(

@@ -4,6 +4,7 @@ import os
 import stat
 from collections.abc import Mapping
 
+from stoker.backends.concurrency import in_thread
 from stoker.backends.interface import BackendError
 from stoker.backends.remote.home_copy import HomeCopy
 from stoker.backends.remote.listing import (
@@ -11,7 +12,6 @@ from stoker.backends.remote.listing import (
     MAX_LISTING_BYTES,
     Entry,
     fetch_files,
-    in_thread,
     make_folders_and_links,
     parse_listing,
 )

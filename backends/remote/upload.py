@@ -1,14 +1,13 @@
 """Puts the runner, the workdir, the mounts and the checkpoint on an attempt's nodes."""
 
-import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from itertools import chain
-from typing import TypeVar
 
+from stoker.backends.concurrency import all_of, in_thread
 from stoker.backends.interface import RejectedError
 from stoker.backends.remote.home_copy import HomeCopy, tar_length, version_of
-from stoker.backends.remote.listing import LISTING_SECONDS, in_thread, list_here
+from stoker.backends.remote.listing import LISTING_SECONDS, list_here
 from stoker.backends.remote.node import Rank
 from stoker.backends.remote.shell import ScriptError, call, library, run_script
 from stoker.backends.runner.plan import WORKDIR, Plan, normal_destination, unpack_path
@@ -21,19 +20,6 @@ _CANNOT_PLACE = 5
 
 # On NFS, tar takes no input while it closes a file, which sends all that the node has cached of it.
 _FLUSHED_PER_SECOND = 10 * 2**20
-
-_T = TypeVar("_T")
-
-
-async def all_of(calls: Iterable[Awaitable[_T]]) -> list[_T]:
-    """Run them together, and let all finish before the first error is raised."""
-    results = await asyncio.gather(*calls, return_exceptions=True)
-    values = []
-    for result in results:
-        if isinstance(result, BaseException):
-            raise result
-        values.append(result)
-    return values
 
 
 async def upload(ranks: Sequence[Rank], plans: Sequence[Plan]) -> None:

@@ -6,6 +6,7 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from pathlib import Path
 from time import monotonic
 
+from stoker.backends.concurrency import all_of
 from stoker.backends.interface import (
     Attempt,
     BackendError,
@@ -22,7 +23,6 @@ from stoker.backends.remote.node import Node, Rank
 from stoker.backends.remote.observer import ProviderView, Ready
 from stoker.backends.remote.runner_calls import runner_command
 from stoker.backends.remote.shell import MachineGoneError, call, run_script
-from stoker.backends.remote.upload import all_of
 from stoker.backends.slurm import endings, ranks
 from stoker.backends.slurm.checks import check_cluster
 from stoker.backends.slurm.endings import Cause

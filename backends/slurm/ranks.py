@@ -2,11 +2,11 @@
 
 from msgspec.structs import replace
 
+from stoker.backends.concurrency import in_thread
 from stoker.backends.remote.home_copy import HomeCopy
 from stoker.backends.remote.listing import (
     LISTING_SECONDS,
     Entry,
-    in_thread,
     list_here,
     parse_listing,
 )

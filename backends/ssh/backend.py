@@ -9,6 +9,7 @@ from urllib.parse import quote
 import msgspec
 from msgspec import structs
 
+from stoker.backends.concurrency import all_of
 from stoker.backends.interface import (
     Attempt,
     BackendError,
@@ -20,7 +21,6 @@ from stoker.backends.inventory import Feature, Inventory
 from stoker.backends.remote.backend import MachinePendingError, RemoteBackend
 from stoker.backends.remote.node import Node
 from stoker.backends.remote.observer import ProviderView, Ready
-from stoker.backends.remote.upload import all_of
 from stoker.backends.ssh.connections import ConnectionPool
 from stoker.backends.ssh.facts import Identity, identify, peer_address
 from stoker.backends.ssh.roll_call import RollCall

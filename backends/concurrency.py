@@ -1,0 +1,29 @@
+"""Running work side by side, so that none of it outlives the call that began it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeVar
+
+_T = TypeVar("_T")
+
+
+async def all_of(calls: Iterable[Awaitable[_T]]) -> list[_T]:
+    """Run them together, and let all finish before the first error is raised."""
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    values = []
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+        values.append(result)
+    return values
+
+
+async def in_thread(function: Callable[..., _T], *arguments: object) -> _T:
+    """If cancelled, still waits for the end, so that no write outlives the lock around it."""
+    work = asyncio.get_running_loop().run_in_executor(None, function, *arguments)
+    try:
+        return await asyncio.shield(work)
+    except asyncio.CancelledError:
+        await asyncio.wait([work])
+        work.exception()
+        raise
