@@ -36,6 +36,10 @@ class RejectedError(BackendError):
     """The request itself is refused, before any user code. Repeating it would not help."""
 
 
+class CheckpointRefusedError(BackendError):
+    """The folder of a running attempt may not hold a whole save. Says why, and the fix."""
+
+
 class Share(Struct, frozen=True, omit_defaults=True):
     """What one rank gets on a host that stoker shares out."""
 
@@ -189,8 +193,12 @@ class Backend(ABC):
         """Run a command in the attempt's workdir and home. Yields its output, then its code."""
 
     @abstractmethod
-    async def save_checkpoint(self, attempt: Attempt) -> None:
-        """Bring `folders.checkpoint` up to date with the head's, whole or not at all."""
+    async def save_checkpoint(self, attempt: Attempt) -> str | None:
+        """Bring `folders.checkpoint` up to date with the head's, whole or not at all.
+
+        Returns why the attempt's last save cannot be kept, and the fix, if that is so.
+        While a later try may work, it raises CheckpointRefusedError instead.
+        """
 
     @abstractmethod
     async def save_results(self, attempt: Attempt, max_bytes: int) -> str | None:

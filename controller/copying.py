@@ -2,15 +2,21 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 
-from stoker.backends.interface import Attempt, Backend, BackendError
-from stoker.controller.job_log import JobLog
+from stoker.backends.interface import BackendError, CheckpointRefusedError
+from stoker.controller.run import Run
+from stoker.errors import StoreUnavailableError
 from stoker.host.watch import wait_for_wake
 from stoker.scheduler.teardown import copy_log, describe
+from stoker.state.attempts import record_checkpoint_refused
+from stoker.state.ownership import LeaseLostError
 
 _RETRY_SECONDS = 1
+_REFUSALS_BEFORE_EVENT = 3  # in a row; fewer may just have met a long save
 
 log = logging.getLogger(__name__)
 
@@ -18,15 +24,13 @@ log = logging.getLogger(__name__)
 class Copier:
     """Its failures only delay the copy: teardown makes the one that counts."""
 
-    def __init__(self, backend: Backend, attempt: Attempt, interval: float, log: JobLog) -> None:
-        self._backend = backend
-        self._attempt = attempt
-        self._interval = interval
-        self._log = log
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._has_warned = False
         self._checkpoint_wanted = asyncio.Event()
         steps: list[Callable[[], Awaitable[None]]] = [self._save_checkpoint]
-        for rank in range(attempt.machines.count):
-            steps.append(partial(copy_log, backend, attempt, rank, follow=True))
+        for rank in range(run.attempt.machines.count):
+            steps.append(partial(copy_log, run.backend, run.attempt, rank, follow=True))
         self._tasks = [asyncio.create_task(self._repeat(step)) for step in steps]
 
     def save_checkpoint_now(self) -> None:
@@ -38,9 +42,25 @@ class Copier:
         await asyncio.wait(self._tasks)
 
     async def _save_checkpoint(self) -> None:
+        run, refusals = self._run, 0
         while True:
-            await wait_for_wake(self._checkpoint_wanted, self._interval)
-            await self._backend.save_checkpoint(self._attempt)
+            await wait_for_wake(self._checkpoint_wanted, run.context.config.checkpoint_interval)
+            try:
+                await run.backend.save_checkpoint(run.attempt)
+                refusals = 0
+            except CheckpointRefusedError as refusal:
+                refusals += 1
+                if refusals == 1:
+                    run.log.write(f"The checkpoint was not copied this time: {refusal}")
+                if refusals >= _REFUSALS_BEFORE_EVENT and not self._has_warned:
+                    await self._warn(str(refusal))
+
+    async def _warn(self, reason: str) -> None:
+        # Not through `Run.record`, where this reply could replace the watcher's newer one.
+        write = self._run.context.store.write
+        with suppress(LeaseLostError, StoreUnavailableError):
+            await write(record_checkpoint_refused, self._run.lease, time.time(), reason)
+            self._has_warned = True
 
     async def _repeat(self, step: Callable[[], Awaitable[None]]) -> None:
         reported = None
@@ -50,7 +70,8 @@ class Copier:
             except Exception as error:
                 if describe(error) != reported:
                     reported = describe(error)
-                    self._log.write(f"Copying output home failed, and will be retried: {reported}")
+                    text = f"Copying output home failed, and will be retried: {reported}"
+                    self._run.log.write(text)
                     if not isinstance(error, BackendError | OSError):
-                        log.exception("Copying the output of %s failed", self._attempt.key)
+                        log.exception("Copying the output of %s failed", self._run.key)
             await asyncio.sleep(_RETRY_SECONDS)

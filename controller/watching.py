@@ -144,8 +144,7 @@ class Watch:
         run, row = self._run, self._run.row
         run.context.gate.leave(run.key)
         if not run.backend.writes_in_place:
-            interval = self._config.checkpoint_interval
-            self._copier = self._copier or Copier(run.backend, run.attempt, interval, run.log)
+            self._copier = self._copier or Copier(run)
             if seen.notice:
                 self._copier.save_checkpoint_now()
         left_setup = row.status is AttemptStatus.SETTING_UP and not seen.in_setup

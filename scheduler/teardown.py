@@ -2,11 +2,13 @@
 
 import asyncio
 import os
+from collections.abc import Awaitable
 from contextlib import aclosing
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from stoker.backends.concurrency import all_of
 from stoker.backends.interface import Attempt, Backend, BackendError
 from stoker.spec.config import Config
 from stoker.spec.status import AttemptStatus
@@ -70,22 +72,22 @@ async def copy_log(backend: Backend, attempt: Attempt, rank: int, *, follow: boo
 async def _collect(
     backend: Backend, attempt: Attempt, job: Job, row: AttemptRow, config: Config
 ) -> str | None:
-    left_behind = None
+    remarks = []
     if not backend.writes_in_place:
         ranks = range(attempt.machines.count)
         # A preempted machine may have only seconds left, so neither waits for the other.
+        steps: list[Awaitable[str | None]]
         steps = [copy_log(backend, attempt, rank, follow=False) for rank in ranks]
         if not _is_superseded(job, row):
             steps.append(backend.save_checkpoint(attempt))
-        for outcome in await asyncio.gather(*steps, return_exceptions=True):
-            if outcome is not None:
-                raise outcome
+        for refusal in filter(None, await all_of(steps)):
+            remarks.append(f"Attempt {row.number}'s last checkpoint was not kept: {refusal}")
         if row.status is not AttemptStatus.LOST and row.start_at is not None:
-            left_behind = await backend.save_results(attempt, config.max_result_bytes)
+            remarks.append(await backend.save_results(attempt, config.max_result_bytes) or "")
     for path in attempt.folders.logs:
         if _size(path) > config.max_log_bytes:
             await asyncio.to_thread(log_files.cap, path, config.max_log_bytes)
-    return left_behind
+    return " ".join(remarks).strip() or None
 
 
 def _is_superseded(job: Job, row: AttemptRow) -> bool:

@@ -82,6 +82,15 @@ async def record_unknown(tx: Transaction, lease: Lease, now: float, reason: str)
     return job
 
 
+async def record_checkpoint_refused(tx: Transaction, lease: Lease, now: float, reason: str) -> Job:
+    async with Ledger(tx, now) as book:
+        job = await hold(book, lease)
+        attempt = driven(job)
+        text = f"Attempt {attempt.number}'s checkpoint is not being copied home: {reason}"
+        book.note(job, text, attempt.task_id)
+    return job
+
+
 async def record_end(
     tx: Transaction, lease: Lease, now: float, ending: Ending, verdict: Verdict
 ) -> Job:

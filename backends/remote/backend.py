@@ -234,10 +234,14 @@ class RemoteBackend(Backend):
             code, _ = await session.wait()
         yield code
 
-    async def save_checkpoint(self, attempt: Attempt) -> None:
-        with suppress(MachineGoneError, MachinePendingError):
+    async def save_checkpoint(self, attempt: Attempt) -> str | None:
+        try:
             head = await self.rank(attempt, 0)
-            await checkpoints.save_checkpoint(head, self._common.checkpoint_settle)
+            return await checkpoints.save_checkpoint(head, self._common.checkpoint_settle)
+        except MachinePendingError:
+            return None
+        except MachineGoneError:
+            return await checkpoints.abandon_copy(attempt)
 
     async def save_results(self, attempt: Attempt, max_bytes: int) -> str | None:
         try:

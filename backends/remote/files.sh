@@ -52,6 +52,7 @@ note_writers() { # FOLDER STEM: who is about to be interrupted
 }
 
 send_files() ( # FOLDER < `LENGTH PATH`..., where LENGTH is `all` unless the file may be growing
+    # A request `mark TEXT` puts the text between two files.
     cd -- "$1" || exit
     batch=()
     flush() { ((${#batch[@]} == 0)) || cat -- "${batch[@]}"; batch=(); }
@@ -59,6 +60,9 @@ send_files() ( # FOLDER < `LENGTH PATH`..., where LENGTH is `all` unless the fil
         if [[ $request == all* ]]; then
             batch+=("./${request#* }")
             ((${#batch[@]} < 200)) || flush
+        elif [[ $request == mark* ]]; then
+            flush
+            printf %s "${request#* }"
         else
             flush
             head -c "${request%% *}" -- "./${request#* }"

@@ -26,6 +26,7 @@ class HomeCopy:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.draft = path.with_name(f".{path.name}.draft")
+        self.partial = path.with_name(f".{path.name}.partial")  # outlives a draft that failed
         self._aside = path.with_name(f".{path.name}.aside")
 
     @asynccontextmanager

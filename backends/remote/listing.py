@@ -118,25 +118,32 @@ async def fetch_files(
     files: Mapping[str, Entry],
     target: Path,
     growing: Collection[int] = (),
+    keep_at: Mapping[str, Path] = {},
 ) -> Listing | None:
     """Copy regular files into folders that exist, and return the listing made just afterwards.
 
     The caller compares that with `files`. None means that they have plainly changed meanwhile.
     Of the inodes in `growing`, only the listed size is copied.
+
+    The files in `keep_at` come first, and each is also linked there once it is on disk. Such a
+    link is a true copy only if a later listing still shows the same entry.
     """
+    boundary = os.urandom(16).hex()
+    files = {**{path: files[path] for path in keep_at}, **files}
+    marks = {path: os.urandom(16).hex().encode() for path in keep_at}
 
     async def requests() -> AsyncIterator[bytes]:
         yield b"".join(
             os.fsencode(f"{entry.size if entry.inode in growing else 'all'} {path}\0")
+            + (b"mark %s\0" % marks[path] if path in marks else b"")
             for path, entry in files.items()
         )
 
-    boundary = os.urandom(16).hex()
     script = (
         f"{library('files')}{call('send_files', folder)}"
         f"printf {boundary}\n{call('list_folder', folder)}"
     )
-    splitter = _Splitter(target, files)
+    splitter = _Splitter(target, files, keep_at, marks)
     try:
         async with open_script(shell, script, requests(), quiet_for=LISTING_SECONDS) as session:
             rest = await in_thread(splitter.write, b"")
@@ -151,15 +158,29 @@ async def fetch_files(
                 return None
             session.unread(rest[len(boundary) :])
             return await in_thread(parse_listing, await session.read_rest(MAX_LISTING_BYTES))
+    except _OutOfStepError:
+        return None
     finally:
         splitter.close()
+
+
+class _OutOfStepError(Exception):
+    """A file was not of its listed size, so what follows would be cut in the wrong places."""
 
 
 class _Splitter:
     """Cuts files of known sizes out of one stream, so there is no archive to trust."""
 
-    def __init__(self, target: Path, files: Mapping[str, Entry]) -> None:
+    def __init__(
+        self,
+        target: Path,
+        files: Mapping[str, Entry],
+        keep_at: Mapping[str, Path],
+        marks: Mapping[str, bytes],
+    ) -> None:
         self._target = target
+        self._keep_at = keep_at
+        self._marks = dict(marks)  # what is still to come of the text that follows a file
         self._waiting = list(files.items())[::-1]
         self._file: BinaryIO | None = None
 
@@ -172,9 +193,19 @@ class _Splitter:
             view = view[file.write(view[: entry.size - file.tell()]) :]
             if file.tell() < entry.size:
                 return None
+            if mark := self._marks.get(path):
+                piece = bytes(view[: len(mark)])
+                if not mark.startswith(piece):
+                    raise _OutOfStepError
+                view, self._marks[path] = view[len(piece) :], mark[len(piece) :]
+                if self._marks[path]:
+                    return None
             file.flush()
             os.fchmod(file.fileno(), entry.mode & 0o777 | 0o600)
             os.utime(file.fileno(), ns=(entry.mtime_ns, entry.mtime_ns))
+            if path in self._keep_at:
+                os.fsync(file.fileno())
+                os.link(self._target / path, self._keep_at[path])
             self.close()
             self._waiting.pop()
         return bytes(view)

@@ -12,6 +12,7 @@ from stoker.backends.remote.node import Rank
 from stoker.backends.remote.shell import ScriptError, call, library, run_script
 from stoker.backends.runner.plan import WORKDIR, Plan, normal_destination, unpack_path
 from stoker.backends.runner.program import program_text
+from stoker.host.files import remove_tree
 
 # Exit codes of upload.sh.
 _NEEDLESS = 3
@@ -28,6 +29,7 @@ async def upload(ranks: Sequence[Rank], plans: Sequence[Plan]) -> None:
     copy = HomeCopy(ranks[0].attempt.folders.checkpoint)
     if copy.path.parent.exists():
         async with copy.held():
+            await in_thread(remove_tree, copy.partial)  # an earlier attempt's
             if entries := await in_thread(list_here, copy.path):
                 length = await in_thread(tar_length, entries)
                 if ranks[0].checkpoint_dir:

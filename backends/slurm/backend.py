@@ -320,10 +320,10 @@ class SlurmBackend(RemoteBackend):
             renewing.cancel()
             await asyncio.gather(renewing, return_exceptions=True)
 
-    async def save_checkpoint(self, attempt: Attempt) -> None:
+    async def save_checkpoint(self, attempt: Attempt) -> str | None:
         with suppress(MachineGoneError, MachinePendingError):
             await self._login.revalidate((await self.rank(attempt, 0)).checkpoint)
-        await super().save_checkpoint(attempt)
+        return await super().save_checkpoint(attempt)
 
     async def save_results(self, attempt: Attempt, max_bytes: int) -> str | None:
         with suppress(MachineGoneError, MachinePendingError):

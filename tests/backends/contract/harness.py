@@ -137,7 +137,9 @@ class Job:
         await retry(self.backend.release, self.machines)
 
     async def save_checkpoint(self):
-        await retry(self.backend.save_checkpoint, self.attempt)
+        # One call may wait for twice `checkpoint_settle`, and pytest's own limit cleans up nothing.
+        async with asyncio.timeout(2 * PATIENCE):
+            return await retry(self.backend.save_checkpoint, self.attempt)
 
     async def save_results(self, max_bytes=2**30):
         return await retry(self.backend.save_results, self.attempt, max_bytes)

@@ -1,11 +1,13 @@
+import asyncio
 import os
 
 import pytest
 
-from stoker.backends.interface import BackendError
-from stoker.backends.remote import home_copy
+from stoker.backends.interface import CheckpointRefusedError
+from stoker.backends.remote import checkpoints, home_copy, listing
 from tests.backends.contract.harness import GATE, files_in
 from tests.backends.sim.harness import SimHarness
+from tests.support.waiting import until
 
 GOOD = {"a": "good\n", "b": "good\n"}
 ENTER = 'cd "$STOKER_CHECKPOINT_DIR"\n'
@@ -51,6 +53,19 @@ async def test_a_save_that_was_cut_short_does_not_replace_the_good_one(sim, scri
     assert files_in(job.folders.checkpoint) == GOOD
 
 
+@pytest.mark.parametrize(
+    ("script", "remark"),
+    [
+        ("exec 3> b; echo up; sleep 900", "'b' was open for writing when the script was stopped"),
+        ("echo new > a; echo up; sleep 900", "killed just after 'a' changed"),
+    ],
+)
+async def test_a_last_save_that_is_refused_is_explained(sim, script, remark):
+    job = await resume(sim, script)
+    await job.stop()
+    assert remark in await job.save_checkpoint()
+
+
 async def test_a_save_made_in_answer_to_term_is_kept_and_only_changes_are_copied(sim):
     job = await resume(
         sim, "trap 'sleep 0.02; echo new > a; exit 143' TERM; echo up; sleep 900 & wait"
@@ -69,7 +84,7 @@ async def test_an_open_file_holds_the_copy_back_but_a_log_does_not(tmp_path):
             "exec 3> a 4>> log; echo half >&3; echo line >&4; echo up; cd ~/sky_workdir\n"
             f"{GATE}; echo rest >&3; exec 3>&-; echo closed; sleep 900",
         )
-        with pytest.raises(BackendError, match="'a' is open for writing"):
+        with pytest.raises(CheckpointRefusedError, match="'a' is open for writing"):
             await job.backend.save_checkpoint(job.attempt)
         assert files_in(job.folders.checkpoint) == GOOD
         await job.open_gate()
@@ -79,12 +94,88 @@ async def test_an_open_file_holds_the_copy_back_but_a_log_does_not(tmp_path):
 
 
 async def test_a_script_that_saves_often_is_copied_between_two_saves(sim):
+    # The last pause is long enough for a loaded machine to copy in. The test's patience runs out
+    # before `checkpoint_settle` does, so waiting for that cannot pass it.
     job = await resume(
-        sim, "for n in {1..9999}; do echo $n > a; echo $n > b; echo up; sleep $n; done"
-    )  # the pauses grow, so that even a loaded machine can copy within one
+        sim, "for n in 1 2 3; do echo $n > a; echo $n > b; echo up; sleep $n; done; sleep 900"
+    )
     await job.save_checkpoint()
     saved = files_in(job.folders.checkpoint)
     assert saved["a"] == saved["b"] != GOOD["a"]
+
+
+LARGE = 2**22
+FILL = (
+    f'fill() {{ head -c ${{3:-{LARGE}}} /dev/zero | tr "\\0" $2 > "$STOKER_CHECKPOINT_DIR/$1"; }}\n'
+)
+
+
+async def with_two_large_files(sim):
+    job = await resume(sim, f"{FILL}fill a 1; fill b 2; echo up")
+    await job.finish()
+    return job
+
+
+async def interrupt_a_copy(job, monkeypatch):
+    """Cancel it, as the attempt's end does, once the large files have arrived. Returns them."""
+    arrived = asyncio.Event()
+
+    async def fetch_and_hang(*arguments):
+        await listing.fetch_files(*arguments)
+        arrived.set()
+        await asyncio.Event().wait()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints, "fetch_files", fetch_and_hang)
+        copying = asyncio.create_task(job.save_checkpoint())
+        await until(arrived.is_set, "the files to arrive")
+        copying.cancel()
+        await asyncio.wait([copying])
+    assert files_in(job.folders.checkpoint) == GOOD
+    return list(home_copy.HomeCopy(job.folders.checkpoint).partial.iterdir())
+
+
+def summary(folder):
+    return {name: (set(text), len(text)) for name, text in files_in(folder).items()}
+
+
+async def test_an_interrupted_copy_goes_on_with_the_files_that_are_unchanged(
+    sim, monkeypatch, tmp_path
+):
+    job = await with_two_large_files(sim)
+    for kept in await interrupt_a_copy(job, monkeypatch):
+        os.link(kept, tmp_path / f"kept{kept.read_text()[0]}")
+    # Of the same size and modification time.
+    await job.bash(
+        f'{FILL}b=$STOKER_CHECKPOINT_DIR/b; touch -r "$b" was; fill b 3; touch -r was "$b"'
+    )
+    assert await job.save_checkpoint() is None
+    folder = job.folders.checkpoint
+    assert summary(folder) == {"a": ({"1"}, LARGE), "b": ({"3"}, LARGE)}
+    assert (folder / "a").samefile(tmp_path / "kept1")
+    assert not home_copy.HomeCopy(folder).partial.exists()
+
+
+async def test_a_file_that_grows_during_the_copy_does_not_spoil_the_next_one(sim, monkeypatch):
+    job = await with_two_large_files(sim)
+
+    async def grow_and_fetch(*arguments):
+        monkeypatch.undo()
+        await job.bash(f"{FILL}fill a 3 {LARGE + 5}")
+        return await listing.fetch_files(*arguments)
+
+    monkeypatch.setattr(checkpoints, "fetch_files", grow_and_fetch)
+    assert await job.save_checkpoint() is None
+    assert summary(job.folders.checkpoint) == {"a": ({"3"}, LARGE + 5), "b": ({"2"}, LARGE)}
+
+
+async def test_a_copy_that_the_machine_did_not_outlast_is_explained_and_removed(sim, monkeypatch):
+    job = await with_two_large_files(sim)
+    kept = await interrupt_a_copy(job, monkeypatch)
+    await sim.lose(job, 0)
+    assert "the machine was gone" in await job.save_checkpoint()
+    assert [path.exists() for path in kept] == [False, False]
+    assert files_in(job.folders.checkpoint) == GOOD
 
 
 async def test_a_link_into_the_folder_still_leads_there_in_the_next_attempt(sim):
