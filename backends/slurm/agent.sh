@@ -22,7 +22,8 @@ address_of() { # NODE
 }
 
 note_notice() {
-    [[ -e $office/notice ]] || publish "$office/notice" "$(date +%s.%N)"
+    local now # Slurm signals every process, `date` too; callers come back while there is no notice
+    [[ -e $office/notice ]] || { now=$(date +%s.%N) && publish "$office/notice" "$now"; }
 }
 
 # Slurm's signal comes up to a minute early, which could leave a short job no time at all.
