@@ -17,7 +17,7 @@ from stoker.state import allocations
 from stoker.state.transitions import ALLOWED
 from tests.support.waiting import wait_until
 
-_TRIES = 4  # processes race, so a run may take another path than the one before it
+_TRIES = 10  # processes race, so a run may take another path than the one before it
 
 
 class Rig:

@@ -115,8 +115,10 @@ def instrument_backends():
         async def instrumented(attempt):
             async with aclosing(observe(attempt)) as observations:
                 async for seen in observations:
-                    if isinstance(seen, Absent | Exited | Lost):  # those that are acted on
-                        reach(f"on seeing {type(seen).__name__}")
+                    if isinstance(seen, Exited):
+                        reach("on seeing it exited")
+                    elif isinstance(seen, Absent | Lost):  # a machine that is going shows as either
+                        reach("on seeing it missing")
                     yield seen
 
         return instrumented
