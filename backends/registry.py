@@ -1,13 +1,16 @@
 """Finds the backend for a configured infra, importing no other."""
 
 from functools import cache
-from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from stoker.backends.interface import Backend
 from stoker.errors import MissingExtraError, SpecError
 from stoker.spec.config import InfraConfig
 from stoker.spec.config_file import convert_settings
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoints
 
 _EXTRAS = {"asyncssh": "ssh", "kubernetes_asyncio": "kubernetes"}  # by the library they bring
 
@@ -20,11 +23,17 @@ def open_backend(infra: InfraConfig, installation: str, backends_folder: Path) -
 
 
 @cache
-def _registered() -> EntryPoints:
+def _registered() -> "EntryPoints":
+    from importlib.metadata import entry_points
+
     return entry_points(group="stoker.backends")
 
 
 def _load(infra: InfraConfig) -> type[Backend]:
+    if infra.kind == "local":  # the default, spared the megabytes of reading entry points
+        from stoker.backends.local.backend import LocalBackend
+
+        return LocalBackend
     registered = _registered()
     if infra.kind not in registered.names:
         place = f"{infra.places['']}: " if "" in infra.places else ""

@@ -144,6 +144,7 @@ class JobCoroutine:
             run.job = self.lease.check(await self._context.store.read(load_job, run.job.id))
         write = self._context.store.write
         await write(cleanups.record_first_try, self.lease, run.key, cleanup, time.time())
+        self._context.gate.nudge()
 
 
 def _is_shortage(error: Exception) -> bool:

@@ -28,7 +28,10 @@ class Cleanup(Struct, frozen=True):
 async def record_first_try(
     tx: Transaction, lease: Lease, key: str, cleanup: Cleanup, now: float
 ) -> None:
-    """The controller's last write. What it could not finish passes to the daemon."""
+    """The controller's last write. What it could not finish passes to the daemon.
+
+    Freed room wakes nobody: the caller claims next, and the others would only contend with it.
+    """
     async with Ledger(tx, now) as book:
         job = await hold(book, lease)
         await _apply(book, job, job.attempt(key), cleanup)
@@ -43,6 +46,7 @@ async def record_retry(
         attempt = job.attempt(key)
         if attempt.custodian is Custodian.DAEMON:
             await _apply(book, job, attempt, cleanup)
+            tx.wake(Topic.QUEUE)
             if job.is_settled and job.condemned is None:
                 with condemned_if_contradictory(book, job):
                     settle(book, job)
@@ -60,6 +64,7 @@ async def abandon(tx: Transaction, job_id: int, by: str, now: float) -> list[Att
             )
             book.note(job, text, attempt.task_id)
             await _let_go(book, attempt)
+            tx.wake(Topic.QUEUE)
         if stuck and job.is_settled and job.condemned is None:
             settle(book, job)
     return stuck
@@ -114,4 +119,3 @@ async def _apply(book: Ledger, job: Job, attempt: AttemptRow, cleanup: Cleanup) 
 async def _let_go(book: Ledger, attempt: AttemptRow) -> None:
     attempt.custodian = attempt.cleanup_at = attempt.cleanup_error = None
     await allocations.free(book.tx, attempt)
-    book.tx.wake(Topic.QUEUE)
