@@ -1,7 +1,14 @@
 """The backend for Slurm. Machines are one allocation, named by their key."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Iterator,
+    Sequence,
+)
 from contextlib import aclosing, asynccontextmanager, suppress
 from pathlib import Path
 from time import monotonic
@@ -36,7 +43,10 @@ from stoker.spec.status import AttemptStatus
 _FAILURES = (AttemptStatus.FAILED, AttemptStatus.FAILED_SETUP)
 _REMEMBERED_ALLOCATIONS = 4096
 _PARTITIONS_SECONDS = 300
-_REPORTING_SECONDS = 0.1  # for a node to tell slurmctld of a job's end
+_QUICK_LOOKS = 40  # for a job that a free node takes at Slurm's next pass
+_QUICK_LOOK_SECONDS = 0.03
+_REPORTING_SECONDS = 0.03  # for a node to tell slurmctld of a job's end
+_RECHECK_SECONDS = 0.1
 _LEAVING_SECONDS = 2
 _RELEASE_SECONDS = 45  # Slurm's KillWait is 30 unless the site changes it
 
@@ -106,7 +116,7 @@ class SlurmBackend(RemoteBackend):
                 raise BackendError(f"Slurm job {left[0].id} is still {left[0].state}.")
             if monotonic() > cancel_at and not all(job.is_ending for job in left):
                 await self._login.scancel(key)
-            await asyncio.sleep(_REPORTING_SECONDS)
+            await asyncio.sleep(_RECHECK_SECONDS)
         root = await self._login.root()
         # The runner would look for a container on the login node.
         await self._login.run(
@@ -157,6 +167,7 @@ class SlurmBackend(RemoteBackend):
         key = machines.key
         snapshot = await self._queue.about(key, machines.handle)
         is_worth_reading = True
+        quick_looks = iter(range(_QUICK_LOOKS))
         while True:
             try:
                 if is_worth_reading and key not in self._came_up:
@@ -169,15 +180,27 @@ class SlurmBackend(RemoteBackend):
                 yield view
             news: list[Awaitable[object]] = [self._queue.after(snapshot)]
             if isinstance(view, Pending):
-                news.append(self._coming_up(key))
+                news.append(self._coming_up(key, quick_looks))
             is_worth_reading = await _first_of(*news) == 1 or isinstance(view, Unknown)
             snapshot = self._queue.latest
 
-    async def _coming_up(self, key: str) -> None:
+    async def _coming_up(self, key: str, quick_looks: Iterator[int]) -> None:
         """Returns as soon as the files show it, which is sooner than the next `squeue`."""
-        try:
+
+        async def look(*, urgent: bool) -> None:
             path = f"{await self._login.office(key)}/ready"
-            await self._streams.next_output(self._login.shell, path, 0, urgent=False)
+            await self._streams.next_output(self._login.shell, path, 0, urgent=urgent)
+
+        async def look_often() -> None:
+            for _ in quick_looks:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(look(urgent=True), _QUICK_LOOK_SECONDS)
+                    return
+            await asyncio.Event().wait()
+
+        try:
+            # A distant login node answers too late for a quick look, so a patient one stands by.
+            await _first_of(look(urgent=False), look_often())
         except BackendError:
             await asyncio.sleep(1)
 

@@ -75,9 +75,9 @@ read_office() { # OFFICE: prints `NAME\0TEXT\0` for each file that is there
 ask_to_close() { # OFFICE: succeeds if the allocation then ends by itself
     local tries
     true 2>/dev/null >"$1/closing" && has_appeared "$1/ready" || return
-    for tries in {1..30}; do
+    for tries in {1..38}; do
         has_appeared "$1/0/closed" && return
-        nap 5
+        nap $((tries <= 10 ? 1 : 5))
     done
     return 1
 }
