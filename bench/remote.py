@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from bench.rig import Rig, interleaved, report, running, until
@@ -87,9 +88,21 @@ _QUIET = {"recovery_backoff": 0, "checkpoint_interval": "never"}
 
 
 def _overhead(rig: Rig, name: str, bare: Callable[[], float]) -> None:
-    ours, theirs = interleaved(REPEATS, lambda: rig.seconds(rig.stoker, "launch", "true"), bare)
+    launch = partial(rig.seconds, rig.stoker, "launch", "true")
+    ours, theirs = interleaved(REPEATS, _staggered(launch), _staggered(bare))
     figure = f"{ours - theirs:+.2f} s ({ours:.2f} against {theirs:.2f})"
     report(f"`stoker launch true` beside {name}", figure, "under +1 s", ours - theirs < 1)
+
+
+def _staggered(measure: Callable[[], float]) -> Callable[[], float]:
+    """Slurm schedules once a second. Back to back, one side would always just miss a pass."""
+    phases = (number / REPEATS for number in range(REPEATS))
+
+    def at_next_phase() -> float:
+        time.sleep((next(phases) - time.time()) % 1)
+        return measure()
+
+    return at_next_phase
 
 
 def _recovery(rig: Rig, name: str, lose: Callable[[], None]) -> None:
