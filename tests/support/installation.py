@@ -15,6 +15,7 @@ import yaml
 
 from stoker.client.embedded import EmbeddedClient
 from stoker.host.home import Home
+from stoker.host.identity import ProcessId
 from stoker.host.locks import HeldFile
 from stoker.scheduler import pid_file, service
 from stoker.scheduler.settings import Settings
@@ -137,10 +138,20 @@ class Installation:
 
     def kill_service(self):
         """SIGKILL it all. Each would revive the others, so they are suspended first."""
-        while processes := [*filter(None, [self.daemon()]), *self.controllers()]:
+        while processes := self._service_processes():
             for process in processes:
                 process.signal(signal.SIGSTOP)
-            _kill({*processes, *self.controllers()})
+            _kill(processes | self._service_processes())
+
+    def _service_processes(self):
+        """Also those so new that they hold no lock and are in no pid file yet."""
+        found = {self.daemon()}
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                is_service = {"stoker.daemon", "stoker.controller"} & set(process.cmdline())
+                if is_service and process.environ().get("STOKER_HOME") == str(self.home.root):
+                    found.add(ProcessId.of(process.pid))
+        return found - {None}
 
     def start_service(self):
         if not self.home.installation.exists():
