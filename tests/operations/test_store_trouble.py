@@ -132,7 +132,7 @@ def test_a_postgres_outage_refuses_new_work_loses_none_and_heals(stoker, gate):
                 assert url not in said
                 gate.open()
                 log = stoker.home.controller_log(running)
-                wait_until(lambda: "Waiting for the store" in log.read_text(), "its end to be seen")
+                wait_until(lambda: "is not available" in log.read_text(), "its end to be seen")
                 stoker.kill_controllers()
             finally:
                 gate.open()
