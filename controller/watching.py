@@ -59,7 +59,6 @@ class Watch:
         """A create call cut short may yet take effect, after the release that was to undo it."""
         if self._acquiring and not self._acquiring.done():
             await asyncio.wait([self._acquiring], timeout=_ACQUIRE_PATIENCE)
-        self.abandon()
 
     def abandon(self) -> None:
         if self._acquiring and not self._acquiring.cancel() and not self._acquiring.cancelled():
@@ -136,7 +135,6 @@ class Watch:
             # It may have started all the same, so the next step is to look.
             await asyncio.sleep(0.1 * 2**self._failed_starts)
             return None
-        run.context.gate.leave(run.key)
         await self._running(Running(in_setup=workload.setup is not None))
         return None
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from stoker.host.home import Home
 
-_RLIMIT_LOCKS = 10  # not named by the `resource` module
+RLIMIT_LOCKS = 10  # not named by the `resource` module
 _LOG_BYTES = 10 * 2**20
 _OLD_LOGS = 3
 _NOT_INHERITED = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
@@ -62,7 +62,7 @@ def settle_in(log: Path, *, echo: bool = False) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the loop takes it
     # The runner marks a job's descendants through RLIMIT_LOCKS. A service that a job started
     # must lose that mark, or it would be stopped with the job.
-    for limit in (resource.RLIMIT_NOFILE, _RLIMIT_LOCKS):
+    for limit in (resource.RLIMIT_NOFILE, RLIMIT_LOCKS):
         with suppress(ValueError, OSError):
             hard = resource.getrlimit(limit)[1]
             resource.setrlimit(limit, (hard, hard))

@@ -24,6 +24,7 @@ from stoker.backends.interface import (
     Workload,
 )
 from stoker.backends.inventory import Feature, Host, Inventory
+from stoker.backends.keys import key_prefix
 from stoker.backends.local import base_environment, capacity
 from stoker.backends.local.commands import output_of, stream
 from stoker.backends.local.launchers import SHORT_JOB_SECONDS, Launchers
@@ -237,7 +238,7 @@ class LocalBackend(Backend):
         """They are written in place."""
 
     async def list_owned(self) -> set[str]:
-        prefix = f"stoker-{self.installation}-"
+        prefix = key_prefix(self.installation)
         with _as_backend_error("list the jobs' folders"), suppress(FileNotFoundError):
             return {key for key in os.listdir(self._machines) if key.startswith(prefix)}
         return set()

@@ -11,8 +11,8 @@ from itertools import chain
 from msgspec import Struct
 
 from stoker.backends.runner.records import Runner
+from stoker.host.service_process import RLIMIT_LOCKS
 
-_RLIMIT_LOCKS = 10  # `resource` has no name for it
 _MAX_FORKS_PER_SECOND = 100_000
 _FEW_PIDS = 500
 
@@ -143,7 +143,7 @@ def _pid_limit() -> int:
 
 def _mark_of(pid: int) -> int | None:
     try:
-        return resource.prlimit(pid, _RLIMIT_LOCKS)[0]
+        return resource.prlimit(pid, RLIMIT_LOCKS)[0]
     except ProcessLookupError:
         return None
     except PermissionError:  # another user's, or ours under another group

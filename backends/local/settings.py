@@ -6,9 +6,8 @@ from msgspec import Struct
 
 from stoker.backends.inventory import Gpu
 from stoker.backends.runner.plan import ContainerRuntime, HomeMode
-from stoker.spec.sizes import parse_size
+from stoker.spec.sizes import GB, parse_size
 
-_GIB = 2**30
 _DECLARED_GPUS = re.compile(r"([^:]+):(\d{1,3})")
 
 
@@ -33,7 +32,7 @@ class LocalSettings(Struct, frozen=True):
 
     @property
     def memory_gb(self) -> float | None:
-        return None if self.memory is None else parse_size(str(self.memory), _GIB) / _GIB
+        return None if self.memory is None else parse_size(str(self.memory), GB) / GB
 
     @property
     def declared_gpus(self) -> tuple[Gpu, ...] | None:

@@ -7,9 +7,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from stoker.backends.remote.node import RemoteSettings
-from stoker.spec.sizes import parse_size
+from stoker.spec.sizes import GB, parse_size
 
-_GIB = 2**30
 _MAX_HOSTS = 500
 _HOST_NAME = re.compile(r"[\w\[][\w.@:%\[\]-]{0,200}", re.ASCII)
 
@@ -29,7 +28,7 @@ class HostSettings(Struct, frozen=True):
 
     @property
     def memory_gb(self) -> float | None:
-        return None if self.memory is None else parse_size(str(self.memory), _GIB) / _GIB
+        return None if self.memory is None else parse_size(str(self.memory), GB) / GB
 
 
 class SshSettings(RemoteSettings, frozen=True, kw_only=True):
